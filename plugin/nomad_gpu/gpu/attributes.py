@@ -1,0 +1,87 @@
+"""A group's attributes. Where its members differ, it promises what the least of them offers."""
+
+from collections.abc import Collection, Iterable
+from itertools import combinations
+from typing import NamedTuple
+
+from nomad_gpu.gpu.devices import Device
+from nomad_gpu.gpu.groups import Group, size
+from nomad_gpu.gpu.records import MIB, Driver, Gpu
+from nomad_gpu.gpu.topology import Closeness, link
+
+
+class Attribute(NamedTuple):
+    value: str | int | float | bool
+    unit: str = ""
+
+
+def attributes(group: Group, driver: Driver, unhealthy: Collection[str]) -> dict[str, Attribute]:
+    members = group.devices
+    gpus = [device.gpu for device in members]
+    memory = _memory_mib(members, unhealthy)
+    found = {
+        "model": (members[0].model, ""),
+        "memory": (memory, "MiB"),
+        "unified_memory": (any(gpu.unified_memory for gpu in gpus), ""),
+        "bar1": (_least((device.own.bar1_bytes for device in members), MIB), "MiB"),
+        "power": (_least((gpu.power_limit_mw for gpu in gpus), 1000), "W"),
+        "cores_clock": (_least(gpu.cores_clock_mhz for gpu in gpus), "MHz"),
+        "memory_clock": (_least(gpu.memory_clock_mhz for gpu in gpus), "MHz"),
+        "pci_bandwidth": (_least(map(_pci_bandwidth, gpus)), "MB/s"),
+        "compute_capability": (
+            min(filter(None, (gpu.compute_capability for gpu in gpus)), default=None),
+            "",
+        ),
+        "display_state": (_state(gpu.display for gpu in gpus), ""),
+        "persistence_mode": (_state(gpu.persistence for gpu in gpus), ""),
+        "driver_version": (driver.version, ""),
+        "cuda_version": (driver.cuda_version, ""),
+        "shared": (group.replicas > 1, ""),
+        "replicas": (group.replicas, ""),
+        "memory_per_replica": (memory and memory // group.replicas, "MiB"),
+    }
+    known = {
+        key: Attribute(value, unit) for key, (value, unit) in found.items() if value is not None
+    }
+    return known | _islands(group)
+
+
+def _islands(group: Group) -> dict[str, Attribute]:
+    largest = {device.gpu.uuid: device.gpu for device in group.islands[0]}.values()
+    weakest = min(
+        (link(a, b).closeness for a, b in combinations(largest, 2)), default=Closeness.NONE
+    )
+    return {
+        "interconnect": Attribute(weakest.name.lower()),
+        "island_size": Attribute(size(group.islands[0])),
+        # Nomad caches feasibility by node class, which leaves out "unique." keys. The count is
+        # part of the class, so all nodes of a class have the same keys.
+        "island_count": Attribute(len(group.islands)),
+        **{
+            f"unique.island_{number}": Attribute(",".join(group.offers(island)))
+            for number, island in enumerate(group.islands)
+        },
+    }
+
+
+def _memory_mib(members: list[Device], unhealthy: Collection[str]) -> int | None:
+    """A card of unknown size could be the smallest, unless it takes no jobs anyway."""
+    if any(d.own.memory_bytes is None and d.uuid not in unhealthy for d in members):
+        return None
+    return _least((device.own.memory_bytes for device in members), MIB)
+
+
+def _pci_bandwidth(gpu: Gpu) -> int | None:
+    """HashiCorp's 1,024 MB/s a lane for generation 3, doubling with each generation."""
+    if not gpu.pcie_generation or not gpu.pcie_width or gpu.pcie_generation > 16:
+        return None
+    return (128 << gpu.pcie_generation) * gpu.pcie_width
+
+
+def _least(values: Iterable[int | None], divisor: int = 1) -> int | None:
+    return min((value // divisor for value in values if value is not None), default=None)
+
+
+def _state(flags: Iterable[bool | None]) -> str | None:
+    least = _least(flags)
+    return None if least is None else ("Disabled", "Enabled")[least]

@@ -1,0 +1,169 @@
+"""The health of one GPU.
+
+A *condition* is a state that can be polled. It withdraws the GPU at once, and lifts when it has
+been seen gone for `SETTLE_SECONDS`. A value that cannot be read is no evidence either way.
+
+A *fault* is something that happened, such as a fatal Xid. The GPU cannot be asked about it later,
+so it is kept in a `History`, which outlives the process, until there is evidence of a reset.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from nomad_gpu.gpu import records, xids
+from nomad_gpu.gpu.records import Event, Gpu, Slice, Trouble, Vitals
+
+SETTLE_SECONDS = 5.0
+
+RECOVERY_ACTIONS = {
+    1: "reset the GPU",
+    2: "reboot",
+    3: "stop peer-to-peer traffic",
+    4: "drain the node, then reset the GPU",
+    5: "recover the IMEX domain",
+    6: "reset the PCIe bus",
+    7: "reboot",
+}
+_ACTIONS_THAT_RESET = (1, 2, 4, 6, 7)
+_FABRIC_NOT_APPLICABLE, _FABRIC_COMPLETE = 0, 3
+_ACCESS, _RECOVERY = "access", "recovery"
+
+UNAVAILABLE = "the driver reports the GPU unavailable; reset the GPU or reboot"
+DOUBLE_BIT_ECC = "double-bit ECC error; reset the GPU"
+REMAP_FAILED = "row remapping failed; have the GPU replaced"
+RETIREMENT_PENDING = "memory pages are waiting to be retired; reboot"
+FABRIC_NOT_READY = "the NVSwitch fabric is not ready; check nvidia-fabricmanager"
+
+
+class Fault(Struct, frozen=True):
+    reason: str
+    gpu_instance: int | None = None
+    compute_instance: int | None = None
+
+    def reaches(self, part: Slice | None) -> bool:
+        return part is None or (
+            _same(self.gpu_instance, part.gpu_instance)
+            and _same(self.compute_instance, part.compute_instance)
+        )
+
+
+class History(Struct, frozen=True):
+    faults: tuple[Fault, ...] = ()
+    # Conditions seen since the last fault that only a reset ends.
+    awaiting_reset: frozenset[str] = frozenset()
+    ecc_uncorrected: int | None = None
+
+
+class Health:
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.xid_counts: Counter[int] = Counter()
+        self._conditions: dict[str, str] = {}
+        self._gone_since: dict[str, float] = {}
+        self._contained_at = -math.inf
+
+    def reason(self, part: Slice | None = None) -> str | None:
+        """Why the GPU, or one slice of it, should get no new work."""
+        faults = (fault.reason for fault in self.history.faults if fault.reaches(part))
+        return " Also: ".join(f"{r}." for r in (*self._conditions.values(), *faults))[:-1] or None
+
+    def unreadable(self, trouble: Trouble) -> None:
+        self._hold(_ACCESS, trouble.reason, needs_reset=trouble.needs_reset)
+
+    def polled(self, gpu: Gpu, vitals: Vitals, now: float) -> None:
+        found = {_ACCESS: None, **conditions(vitals)}
+        for kind, reason in found.items():
+            if reason:
+                resets = kind == _RECOVERY and vitals.recovery_action in _ACTIONS_THAT_RESET
+                self._hold(kind, reason, needs_reset=resets)
+            elif now - self._gone_since.setdefault(kind, now) >= SETTLE_SECONDS:
+                self._conditions.pop(kind, None)
+        awaited = self.history.awaiting_reset
+        if awaited and awaited <= found.keys() - self._conditions.keys():
+            self.clear_faults()
+        if vitals.ecc_uncorrected not in (None, self.history.ecc_uncorrected):
+            self._count_ecc(gpu, vitals.ecc_uncorrected or 0, now)
+
+    def happened(
+        self, event: Event, now: float, fatal: Collection[int], ignored: Collection[int]
+    ) -> None:
+        if event.kind == records.EVENT_XID:
+            self.xid_counts[event.data] += 1
+            if event.data == xids.CONTAINED_ECC_ERROR:
+                self._contained_at = now
+            if xid := xids.judge(event.data, fatal, ignored):
+                self._remember(f"Xid {event.data}, {xid.meaning}; {xid.remedy}", event)
+        elif event.kind == records.EVENT_DOUBLE_BIT_ECC:
+            self._remember(DOUBLE_BIT_ECC, event)
+        elif event.kind == records.EVENT_UNAVAILABLE:
+            self._hold(_ACCESS, UNAVAILABLE, needs_reset=False)
+        elif event.kind == records.EVENT_RECOVERY_ACTION and event.data:
+            self._hold(_RECOVERY, _recovery(event.data), needs_reset=False)
+
+    def clear_faults(self, part: Slice | None = None) -> None:
+        """Forget the faults that reach one slice, or all."""
+        kept = tuple(fault for fault in self.history.faults if not fault.reaches(part))
+        self.history = replace(self.history, faults=kept, awaiting_reset=frozenset())
+
+    def clear_conditions(self, vitals: Vitals | None) -> None:
+        """Drop the conditions that the latest poll, if there is one, does not confirm."""
+        if vitals:
+            self._conditions = {kind: why for kind, why in conditions(vitals).items() if why}
+
+    def _hold(self, kind: str, reason: str, *, needs_reset: bool) -> None:
+        self._conditions[kind] = reason
+        self._gone_since.pop(kind, None)
+        if needs_reset and self.history.faults and kind not in self.history.awaiting_reset:
+            awaited = self.history.awaiting_reset | {kind}
+            self.history = replace(self.history, awaiting_reset=awaited)
+
+    def _remember(self, reason: str, event: Event | None = None) -> None:
+        scope = (event.gpu_instance, event.compute_instance) if event else ()
+        fault = Fault(f"{reason}, then run `nomad-gpu reset-health` if it stays", *scope)
+        faults = tuple(dict.fromkeys((*self.history.faults, fault)))
+        self.history = replace(self.history, faults=faults, awaiting_reset=frozenset())
+
+    def _count_ecc(self, gpu: Gpu, count: int, now: float) -> None:
+        """A count alone is no fault, but a rise is one that no event may have told of."""
+        before, self.history = (
+            self.history.ecc_uncorrected,
+            replace(self.history, ecc_uncorrected=count),
+        )
+        if before is None:
+            return
+        if count < before:
+            # Without persistence the count also restarts whenever the last client leaves.
+            if gpu.persistence:
+                self.clear_faults()
+        elif not gpu.mig and now - self._contained_at > 2 * SETTLE_SECONDS:
+            self._remember(DOUBLE_BIT_ECC)
+
+
+def conditions(vitals: Vitals) -> dict[str, str | None]:
+    """For each condition that could be read, its reason, or None if it is absent."""
+    found: dict[str, str | None] = {}
+    if vitals.recovery_action is not None:
+        found[_RECOVERY] = _recovery(vitals.recovery_action) if vitals.recovery_action else None
+    if vitals.remap_failed is not None:
+        found["remap"] = REMAP_FAILED if vitals.remap_failed else None
+    if vitals.retirement_pending is not None:
+        found["retirement"] = RETIREMENT_PENDING if vitals.retirement_pending else None
+    if vitals.fabric_state is not None:
+        ready = vitals.fabric_state == _FABRIC_NOT_APPLICABLE or (
+            vitals.fabric_state == _FABRIC_COMPLETE and not vitals.fabric_status
+        )
+        found["fabric"] = None if ready else FABRIC_NOT_READY
+    return found
+
+
+def _recovery(action: int) -> str:
+    remedy = RECOVERY_ACTIONS.get(action, "see `nvidia-smi -q`")
+    return f"the driver asks for recovery action {action}; {remedy}"
+
+
+def _same(ours: int | None, theirs: int | None) -> bool:
+    return ours is None or theirs is None or ours == theirs

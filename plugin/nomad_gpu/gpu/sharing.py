@@ -1,0 +1,18 @@
+"""Offers one device several times."""
+
+from msgspec import Struct
+
+from nomad_gpu.gpu.devices import Device
+
+
+class Sharing(Struct, frozen=True):
+    replicas: int = 1
+    gpu_ids: tuple[str, ...] = ()  # empty means all
+    device_type: str = "gpu"
+
+    def replicas_of(self, device: Device) -> int:
+        return self.replicas if not self.gpu_ids or device.named_by(self.gpu_ids) else 1
+
+
+def device_ids(uuid: str, replicas: int) -> tuple[str, ...]:
+    return (uuid,) if replicas == 1 else tuple(f"{uuid}::{number}" for number in range(replicas))

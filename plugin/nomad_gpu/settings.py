@@ -1,0 +1,148 @@
+"""The plugin's settings, each declared once. The schema, the parser and the tests read this."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nomad_gpu import durations
+from nomad_gpu.errors import Error
+from nomad_gpu.gpu import selectors
+
+DEFAULT_STATE_DIR = Path("/var/lib/nomad-gpu")
+MAX_REPLICAS = 128
+
+
+class Declaration(NamedTuple):
+    type: str  # in HCL's words
+    default: object  # as a user would write it, like the example
+    example: object
+    convert: Callable[[Any], object]  # raises ValueError with what is wrong with the value
+
+
+def _setting(type_: str, default: object, example: object, convert: Callable[[Any], object]) -> Any:
+    declaration = Declaration(type_, default, example, convert)
+    return field(default=convert(default), metadata={"declaration": declaration})
+
+
+def _gpu_ids(entries: list[str]) -> tuple[str, ...]:
+    parsed = []
+    for entry in entries:
+        if not (selector := selectors.parse(entry)):
+            raise ValueError(f"has {_show(entry)}, which is no UUID, UUID prefix or PCI address")
+        parsed.append(selector)
+    return tuple(parsed)
+
+
+def _xids(entries: list[Any]) -> frozenset[int]:
+    return frozenset(_whole_number(entry, 1, 999, "has an entry that is") for entry in entries)
+
+
+def _replicas(value: Any) -> int:
+    return _whole_number(value, 1, MAX_REPLICAS, "is")
+
+
+def _whole_number(value: Any, least: int, most: int, subject: str) -> int:
+    if not re.fullmatch("[0-9]{1,9}", str(value)) or not least <= int(value) <= most:
+        raise ValueError(f"{subject} not a whole number from {least} to {most}")
+    return int(value)
+
+
+def _path(text: str) -> Path:
+    if not text.startswith("/") or "\0" in text:
+        raise ValueError("is not an absolute path")
+    return Path(text)
+
+
+def _optional_path(text: str) -> Path | None:
+    return _path(text) if text else None
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def convert(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"is not one of {', '.join(map(_show, choices))}")
+        return text
+
+    return convert
+
+
+def _device_type(text: str) -> str:
+    if not re.fullmatch("[A-Za-z0-9][A-Za-z0-9_.-]*", text):
+        raise ValueError("is not a word of letters, digits, dots, dashes and underscores")
+    return text
+
+
+@dataclass(frozen=True)
+class Settings:
+    enabled: bool = _setting("bool", True, False, bool)
+    ignored_gpu_ids: tuple[str, ...] = _setting(
+        "list(string)", [], ["GPU-fef8089b", "0000:3b:00.0"], _gpu_ids
+    )
+    fingerprint_period: float = _setting("string", "1m", "30s", durations.parse)
+    nvml_library: Path | None = _setting("string", "", "/usr/lib/libnvidia-ml.so.1", _optional_path)
+    state_dir: Path = _setting("string", str(DEFAULT_STATE_DIR), "/srv/nomad-gpu", _path)
+    cuda_visible_devices: bool = _setting("bool", False, True, bool)
+    fatal_xids: frozenset[int] = _setting("list(number)", [], [63, 94], _xids)
+    ignored_xids: frozenset[int] = _setting("list(number)", [], [109], _xids)
+    group_by: str = _setting("string", "model", "island", _one_of("model", "island"))
+    island_by: str = _setting(
+        "string", "auto", "numa", _one_of("auto", "nvlink", "pcie_switch", "numa")
+    )
+    replicas: int = _setting("number", 1, 4, _replicas)
+    shared_gpu_ids: tuple[str, ...] = _setting("list(string)", [], ["GPU-fef8089b"], _gpu_ids)
+    shared_type: str = _setting("string", "gpu", "gpu-shared", _device_type)
+
+    # Not a setting: the block that these came from, for `parse` in another process.
+    written: Mapping[str, object] = field(default_factory=dict, compare=False)
+
+
+DECLARATIONS: dict[str, Declaration] = {
+    setting.name: setting.metadata["declaration"]
+    for setting in fields(Settings)
+    if setting.metadata
+}
+
+# Nomad sends a number that has no exact binary form as a string.
+_PYTHON_TYPES: dict[str, tuple[type, ...]] = {
+    "bool": (bool,),
+    "string": (str,),
+    "number": (int, float, str),
+}
+
+
+def parse(config: Mapping[str, object]) -> Settings:
+    """Check a `config` block. None stands for a key that was left out."""
+    values: dict[str, Any] = {}
+    for key, value in config.items():
+        if key not in DECLARATIONS:
+            raise Error(f"{_show(key)} is not a setting; they are {', '.join(DECLARATIONS)}")
+        if value is not None:
+            values[key] = _convert(key, value)
+    settings = Settings(**values, written={key: config[key] for key in values})
+    if both := sorted(settings.fatal_xids & settings.ignored_xids):
+        raise Error(f"fatal_xids and ignored_xids both have {both}; keep each Xid in only one")
+    return settings
+
+
+def _convert(key: str, value: object) -> object:
+    declaration = DECLARATIONS[key]
+    try:
+        if not _has_type(value, declaration.type):
+            raise ValueError(f"is not a {declaration.type}")
+        return declaration.convert(value)
+    except ValueError as problem:
+        example = f"{key} = {_show(declaration.example)}"
+        raise Error(f"{key} = {_show(value)} {problem}; a correct example: {example}") from None
+
+
+def _has_type(value: object, type_: str) -> bool:
+    if type_.startswith("list("):
+        return isinstance(value, list) and all(_has_type(item, type_[5:-1]) for item in value)
+    return type(value) in _PYTHON_TYPES[type_]
+
+
+def _show(value: object) -> str:
+    return json.dumps(value, default=repr)
