@@ -1,0 +1,251 @@
+"""What NVML would answer on a described machine, call by call."""
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from nomad_gpu.sim.library import SOURCE
+from nomad_gpu.sim.spec import Gpu, Process, Slice, Spec
+
+INVALID_ARGUMENT = 2
+NOT_SUPPORTED = 3
+NOT_FOUND = 6
+DRIVER_NOT_LOADED = 9
+FUNCTION_NOT_FOUND = 13
+GPU_IS_LOST = 15
+RESET_REQUIRED = 16
+VERSION_MISMATCH = 18
+UNKNOWN = 999
+
+EVENT_DOUBLE_BIT_ECC = 0x2
+EVENT_XID = 0x8
+EVENT_UNAVAILABLE = 0x4000
+EVENT_RECOVERY_ACTION = 0x8000
+NO_INSTANCE = 0xFFFFFFFF
+
+MIB = 2**20
+_ALL_EVENTS = 0x1 | EVENT_DOUBLE_BIT_ECC | EVENT_XID | EVENT_UNAVAILABLE | EVENT_RECOVERY_ACTION
+
+# The C source is the one list of the functions that the library exports.
+CALLS = sorted(
+    set(re.findall(r"^(?:[A-Z]+\(|int )(nvml\w+)", SOURCE.read_text(), re.MULTILINE))
+    - {"nvmlInit_v2"}
+)
+_WITHOUT_HANDLE = ("nvmlDeviceGetCount", "nvmlDeviceGetHandleBy")
+_HANDLE_CALLS = [c for c in CALLS if "Device" in c and not c.startswith(_WITHOUT_HANDLE)]
+
+
+class Answer(NamedTuple):
+    """The reply to a call whose leading arguments are `inputs`. The longest match wins."""
+
+    call: str
+    inputs: tuple[int | str, ...] = ()
+    outputs: tuple[tuple[int, bytes], ...] = ()  # (argument position, what it is to point at)
+    code: int = 0
+    gpu: int | None = None
+
+
+def handle(index: int) -> int:
+    """A GPU's handle. Its MIG slices take the numbers that follow."""
+    return (index + 1) * 256
+
+
+def answers(spec: Spec) -> Iterator[Answer]:
+    """Every answer. Of two for the same call and inputs, the later one counts."""
+    for call in CALLS:
+        yield Answer(call, code=INVALID_ARGUMENT if "Device" in call else 0)
+    yield Answer("nvmlDeviceGetHandleByUUID", code=NOT_FOUND)
+    yield Answer("field", code=NOT_SUPPORTED)
+    yield from _system(spec)
+    for index, gpu in enumerate(spec.gpus):
+        for answer in _gpu(spec, index, gpu):
+            yield answer._replace(gpu=index)
+
+
+def _system(spec: Spec) -> Iterator[Answer]:
+    if spec.driver_version is None:
+        yield Answer("nvmlInitWithFlags", code=DRIVER_NOT_LOADED)
+        return
+    yield Answer("nvmlInitWithFlags", code=VERSION_MISMATCH)
+    yield Answer("nvmlInitWithFlags", (f"libnvidia-ml.so.{spec.driver_version}",))
+    yield Answer("nvmlSystemGetDriverVersion", (), ((0, _text(spec.driver_version)),))
+    major, minor = map(int, spec.cuda_version.split("."))
+    yield Answer("nvmlSystemGetCudaDriverVersion", (), ((0, _uint(major * 1000 + minor * 10)),))
+    yield Answer("nvmlDeviceGetCount_v2", (), ((0, _uint(len(spec.gpus))),))
+
+
+def _gpu(spec: Spec, index: int, gpu: Gpu) -> Iterator[Answer]:
+    me = handle(index)
+    yield from _device(me, gpu, gpu.name, NOT_SUPPORTED)
+    yield Answer("nvmlDeviceGetHandleByIndex_v2", (index,), ((1, _pointer(me)),))
+    yield from _numbers(me, gpu, index, spec.wsl)
+    yield from _fields(me, gpu)
+    yield from _links(spec, index, gpu)
+    yield from _events(me, gpu)
+    yield from _mig(me, gpu)
+    if gpu.pci_address:
+        yield _query("PciInfo_v3", (me,), _pci(gpu.pci_address))
+    if gpu.fabric_state is not None:
+        fabric = bytes(16) + _uint(gpu.fabric_status, 0, gpu.fabric_state)
+        yield _query("GpuFabricInfo", (me,), fabric)
+        yield _query("GpuFabricInfoV", (me,), _version(36, 2) + fabric + _uint(0))
+
+
+def _device(me: int, device: Gpu | Slice, name: str, otherwise: int) -> Iterator[Answer]:
+    """What whole GPUs and MIG slices have in common."""
+    for call in _HANDLE_CALLS:
+        yield Answer(call, (me,), code=otherwise)
+    yield Answer("nvmlDeviceGetHandleByUUID", (device.uuid,), ((1, _pointer(me)),))
+    yield _query("UUID", (me,), _text(device.uuid))
+    yield _query("Name", (me,), _text(name))
+    if device.memory_mib is not None:
+        memory = _usage(device.memory_mib, device.memory_used_mib)
+        yield _query("MemoryInfo", (me,), memory)
+        with_reserved = memory[:8] + bytes(8) + memory[8:]
+        yield _query("MemoryInfo_v2", (me,), _version(40, 2) + bytes(4) + with_reserved)
+    if device.bar1_mib is not None:
+        used = device.bar1_used_mib if isinstance(device, Gpu) else 0
+        yield _query("BAR1MemoryInfo", (me,), _usage(device.bar1_mib, used))
+    for kind in ("Compute", "Graphics"):
+        running = [p for p in device.processes if p.graphics == (kind == "Graphics")]
+        listing = b"".join(map(_process, running))
+        for version in ("v2", "v3"):
+            yield _query(f"{kind}RunningProcesses_{version}", (me,), _uint(len(running)), listing)
+
+
+def _numbers(me: int, gpu: Gpu, index: int, wsl: bool) -> Iterator[Answer]:
+    simple = {
+        "Index": index,
+        "MinorNumber": None if wsl else gpu.minor,
+        "PowerUsage": gpu.power_w and gpu.power_w * 1000,
+        "PowerManagementLimit": gpu.power_limit_w and gpu.power_limit_w * 1000,
+        "MaxPcieLinkGeneration": gpu.pcie_generation,
+        "MaxPcieLinkWidth": gpu.pcie_width,
+        "DisplayMode": gpu.display,
+        "PersistenceMode": gpu.persistence,
+        "NumaNodeId": gpu.memory_numa_node,
+    }
+    for name, value in simple.items():
+        if value is not None:
+            yield _query(name, (me,), _uint(value))
+    for clock, value in ((0, gpu.cores_clock_mhz), (2, gpu.memory_clock_mhz)):
+        if value is not None:
+            yield _query("MaxClockInfo", (me, clock), _uint(value))
+    if gpu.compute_capability:
+        parts = (_uint(int(part)) for part in gpu.compute_capability.split("."))
+        yield _query("CudaComputeCapability", (me,), *parts)
+    if gpu.temperature_c is not None:
+        yield Answer("nvmlDeviceGetTemperature", (me,), ((2, _uint(gpu.temperature_c)),))
+        yield _query("TemperatureV", (me,), _version(12, 1) + _uint(0, gpu.temperature_c))
+    if not gpu.mig:
+        yield from _utilization(me, gpu)
+
+
+def _utilization(me: int, gpu: Gpu) -> Iterator[Answer]:
+    if gpu.gpu_percent is not None:
+        yield _query("UtilizationRates", (me,), _uint(gpu.gpu_percent, gpu.memory_percent))
+    for name, value in (("Encoder", gpu.encoder_percent), ("Decoder", gpu.decoder_percent)):
+        if value is not None:
+            yield _query(f"{name}Utilization", (me,), _uint(value), _uint(167_000))
+
+
+def _fields(me: int, gpu: Gpu) -> Iterator[Answer]:
+    yield Answer("nvmlDeviceGetFieldValues", (me,))
+    counters = {4: gpu.ecc_uncorrected, 7: gpu.ecc_l1, 9: gpu.ecc_l2, 11: gpu.ecc_memory}
+    states = {
+        31: gpu.retirement_pending,
+        144: gpu.remap_pending,
+        145: gpu.remap_failed,
+        147: gpu.nvswitch_links or None,
+        230: gpu.recovery_action,
+    }
+    # A narrow value leaves rubbish in the rest of the union, for readers that ignore the type.
+    for value_type, padding, values in ((3, bytes(4), counters), (1, b"\xaa" * 4, states)):
+        for field, value in values.items():
+            if value is not None:
+                outputs = ((0, _uint(value_type)), (1, _uint(value) + padding))
+                yield Answer("field", (me, field), outputs)
+
+
+def _links(spec: Spec, index: int, gpu: Gpu) -> Iterator[Answer]:
+    me = handle(index)
+    if gpu.numa_node is not None:
+        yield Answer("nvmlDeviceGetMemoryAffinity", (me,), ((2, _pointer(1 << gpu.numa_node)),))
+    for peer, other in enumerate(spec.gpus):
+        if gpu.pci_address and other.pci_address:
+            same_switch = gpu.pcie_switch is not None and gpu.pcie_switch == other.pcie_switch
+            level = 10 if same_switch else 40 if gpu.numa_node == other.numa_node else 50
+            yield _query("TopologyCommonAncestor", (me, handle(peer)), _uint(level))
+    ends = [(0, spec.gpus[peer].pci_address) for peer in gpu.nvlinks]
+    ends += [(2, "ffff:ff:ff.0")] * gpu.nvswitch_links
+    if ends:
+        yield Answer("nvmlDeviceGetNvLinkState", (me,), code=INVALID_ARGUMENT)
+    for link, (kind, address) in enumerate(ends):
+        yield _query("NvLinkState", (me, link), _uint(1))
+        yield _query("NvLinkRemoteDeviceType", (me, link), _uint(kind))
+        if address:
+            yield _query("NvLinkRemotePciInfo_v2", (me, link), _pci(address))
+
+
+def _events(me: int, gpu: Gpu) -> Iterator[Answer]:
+    supported = _ALL_EVENTS if gpu.ecc_uncorrected is not None else EVENT_XID
+    if not gpu.events:
+        return
+    yield _query("SupportedEventTypes", (me,), _pointer(supported))
+    # One unsupported bit spoils a registration, so only subsets have a row.
+    mask = supported
+    while mask:
+        yield Answer("nvmlDeviceRegisterEvents", (me, mask))
+        mask = (mask - 1) & supported
+
+
+def _mig(me: int, gpu: Gpu) -> Iterator[Answer]:
+    if gpu.mig is None:
+        return
+    yield _query("MigMode", (me,), _uint(gpu.mig), _uint(gpu.mig))
+    yield _query("MaxMigDeviceCount", (me,), _uint(7))
+    yield Answer("nvmlDeviceGetMigDeviceHandleByIndex", (me,), code=NOT_FOUND)
+    # Slots are filled from the last, so that there are gaps to skip.
+    for slot, part in zip(range(7 - len(gpu.slices), 7), gpu.slices, strict=True):
+        its = me + 1 + slot
+        yield _query("MigDeviceHandleByIndex", (me, slot), _pointer(its))
+        yield from _device(its, part, f"{gpu.name} MIG {part.profile}"[:95], INVALID_ARGUMENT)
+        yield _query("GpuInstanceId", (its,), _uint(part.gpu_instance))
+        yield _query("ComputeInstanceId", (its,), _uint(part.compute_instance))
+
+
+def _query(name: str, inputs: tuple[int, ...], *outputs: bytes) -> Answer:
+    """The usual shape of a call: inputs first, and then outputs."""
+    return Answer(f"nvmlDeviceGet{name}", inputs, tuple(enumerate(outputs, len(inputs))))
+
+
+def _uint(*values: int) -> bytes:
+    return struct.pack(f"={len(values)}I", *values)
+
+
+def _pointer(value: int) -> bytes:
+    return struct.pack("=Q", value)
+
+
+def _text(value: str) -> bytes:
+    return value.encode() + b"\0"
+
+
+def _version(size: int, version: int) -> bytes:
+    return _uint(size | version << 24)
+
+
+def _usage(total_mib: int, used_mib: int) -> bytes:
+    return struct.pack("=3Q", total_mib * MIB, max(total_mib - used_mib, 0) * MIB, used_mib * MIB)
+
+
+def _pci(address: str) -> bytes:
+    domain, bus, device = (int(part, 16) for part in address[:-2].split(":"))
+    text = address.upper().encode()
+    return struct.pack("=16s5I32s", text, domain, bus, device, 0x10DE, 0, b"0000" + text)
+
+
+def _process(process: Process) -> bytes:
+    memory = 2**64 - 1 if process.memory_mib is None else process.memory_mib * MIB
+    return struct.pack("=I4xQ2I", process.pid, memory, NO_INSTANCE, NO_INSTANCE)

@@ -1,0 +1,69 @@
+"""The files that NVIDIA's kernel module shows on a described machine."""
+
+from nomad_gpu.sim.spec import Spec
+
+NVIDIA_MAJOR = 195
+# The real majors are assigned at load time. These are from Linux's range for local use.
+SPARE_MAJOR, _UVM_MAJOR, _CAPS_MAJOR = 120, 121, 122
+
+PROC = "proc/driver"
+SYSFS = "sys/bus/pci/devices"
+
+
+def text_files(spec: Spec) -> dict[str, str]:
+    """Contents by path, relative to the root."""
+    files = {}
+    for gpu in spec.gpus:
+        if gpu.pci_address and not spec.wsl:
+            folder = f"{SYSFS}/{gpu.pci_address}"
+            files[f"{folder}/vendor"] = "0x10de\n"
+            files[f"{folder}/class"] = "0x030200\n"
+            files[f"{folder}/numa_node"] = f"{-1 if gpu.numa_node is None else gpu.numa_node}\n"
+            if spec.driver_version:
+                files[f"{folder}/uevent"] = "DRIVER=nvidia\n"
+                information = f"Model: \t\t {gpu.name}\nDevice Minor: \t {gpu.minor}\n"
+                files[f"{PROC}/nvidia/gpus/{gpu.pci_address}/information"] = information
+    if spec.driver_version and not spec.wsl:
+        files[f"{PROC}/nvidia/version"] = (
+            f"NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  {spec.driver_version}  "
+            "Release Build\nGCC version:  gcc version 12.2.0\n"
+        )
+        if any(gpu.mig is not None for gpu in spec.gpus):
+            table = "".join(f"{key} {minor}\n" for key, minor in _mig_minors(spec).items())
+            files[f"{PROC}/nvidia-caps/mig-minors"] = table
+    return files
+
+
+def device_nodes(spec: Spec, major: int) -> dict[str, tuple[int, int]]:
+    """Major and minor numbers by path, relative to /dev."""
+    if not spec.driver_version:
+        return {}
+    if spec.wsl:
+        return {"dxg": (SPARE_MAJOR, 0)}
+    nodes = {
+        "nvidiactl": (major, 255),
+        "nvidia-uvm": (_UVM_MAJOR, 0),
+        "nvidia-uvm-tools": (_UVM_MAJOR, 1),
+    }
+    capabilities = _mig_minors(spec)
+    for gpu in spec.gpus:
+        nodes[f"nvidia{gpu.minor}"] = (major, gpu.minor or 0)
+        keys = ["config", "monitor"] if gpu.mig else []
+        for part in gpu.slices:
+            instance = f"gpu{gpu.minor}/gi{part.gpu_instance}"
+            keys += [f"{instance}/access", f"{instance}/ci{part.compute_instance}/access"]
+        for minor in (capabilities[key] for key in keys):
+            nodes[f"nvidia-caps/nvidia-cap{minor}"] = (_CAPS_MAJOR, minor)
+    return nodes
+
+
+def _mig_minors(spec: Spec) -> dict[str, int]:
+    """The driver lists every instance that could exist, 135 entries to a GPU."""
+    minors = {"config": 1, "monitor": 2}
+    for minor in sorted(gpu.minor or 0 for gpu in spec.gpus):
+        for instance in range(15):
+            first = 3 + minor * 135 + instance * 9
+            minors[f"gpu{minor}/gi{instance}/access"] = first
+            for compute in range(8):
+                minors[f"gpu{minor}/gi{instance}/ci{compute}/access"] = first + 1 + compute
+    return minors

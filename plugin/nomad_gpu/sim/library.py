@@ -1,0 +1,62 @@
+"""Compiles the simulated NVML, once."""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from nomad_gpu.errors import Error
+from nomad_gpu.sim.cache import cache_dir
+
+SONAME = "libnvidia-ml.so.1"
+PREBUILT_VARIABLE = "NOMAD_GPU_SIM_LIBRARY"
+SOURCE = Path(__file__).with_name("nvml.c")
+
+
+def find_or_build() -> Path:
+    """The prebuilt library, named by the environment or packaged beside the source, else ours."""
+    if named := os.environ.get(PREBUILT_VARIABLE):
+        if not Path(named).is_file():
+            raise Error(f"{PREBUILT_VARIABLE} names {named!r}, which is not a file; unset it")
+        return Path(named)
+    packaged = SOURCE.with_name(SONAME)
+    if packaged.is_file():
+        return packaged
+    digest = hashlib.sha256(SOURCE.read_bytes()).hexdigest()[:16]
+    cached = cache_dir() / f"nvml-{platform.machine()}-{digest}" / SONAME
+    if not cached.is_file():
+        build(cached)
+    return cached
+
+
+def build(target: Path) -> None:
+    compiler = _compiler()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        built = Path(scratch, SONAME)
+        flags = ["-O2", "-shared", "-fPIC", "-pthread", f"-Wl,-soname,{SONAME}"]
+        command = [*compiler, *flags, "-o", str(built), str(SOURCE), "-ldl"]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode:
+            raise Error(f"{shlex.join(command)} failed:\n{result.stderr}")
+        built.replace(target)
+
+
+def _compiler() -> list[str]:
+    for candidate in (os.environ.get("CC", ""), "cc", "gcc", "clang"):
+        words = shlex.split(candidate)
+        if words and shutil.which(words[0]):
+            return words
+    raise Error(
+        "the simulator needs a C compiler on first use, and none was found; install gcc or "
+        f"clang, or set {PREBUILT_VARIABLE} to a prebuilt library"
+    )
+
+
+if __name__ == "__main__":  # for packagers: python -m nomad_gpu.sim.library TARGET
+    build(Path(sys.argv[1]))

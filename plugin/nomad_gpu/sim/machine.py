@@ -1,0 +1,178 @@
+"""A simulated machine: a folder that the library reads and any process may change."""
+
+import fcntl
+import mmap
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from nomad_gpu.errors import Error
+from nomad_gpu.sim import answers, driver_files, library, profile, table
+from nomad_gpu.sim.spec import MAX_GPUS, Fault, Spec
+
+
+class Machine:
+    """GPUs are named by position, and calls by their C names, such as `nvmlDeviceGetCount_v2`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        self.library = self.folder / "lib" / library.SONAME
+        self.on_change: list[Callable[[], None]] = []
+
+    @classmethod
+    def create(cls, folder: Path, spec: Spec, driver_file: Path | None = None) -> Self:
+        """Lay the machine out. `driver_file` is held open from init to shutdown."""
+        built = library.find_or_build()
+        machine = cls(folder)
+        if folder.exists() and any(folder.iterdir()):
+            raise Error(f"{folder} is not empty; give the simulator a new folder")
+        for name in ("lib", driver_files.PROC, driver_files.SYSFS):
+            (folder / name).mkdir(parents=True)
+        shutil.copyfile(built, folder / "library")
+        (folder / "events").touch()
+        (folder / "counters").write_bytes(bytes(8 * table.COUNTERS))
+        (folder / "counters").chmod(0o666)  # programs of any user count their calls
+        if driver_file:
+            (folder / "driver").symlink_to(driver_file.absolute())
+        else:
+            (folder / "driver").touch()
+        machine._publish(spec)
+        return machine
+
+    @property
+    def spec(self) -> Spec:
+        return msgspec.json.decode((self.folder / "spec.json").read_bytes(), type=Spec)
+
+    @property
+    def uuids(self) -> list[str]:
+        return [gpu.uuid for gpu in self.spec.gpus]
+
+    def environment(self) -> dict[str, str]:
+        """What makes a program load this machine's NVML."""
+        folders = [str(self.library.parent), os.environ.get("LD_LIBRARY_PATH")]
+        return {"LD_LIBRARY_PATH": ":".join(filter(None, folders))}
+
+    @contextmanager
+    def edit(self) -> Iterator[Spec]:
+        """Change anything. Running programs see it from their next call."""
+        with (self.folder / "library").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            spec = self.spec
+            yield spec
+            self._publish(spec)
+
+    def set(self, gpu: int, **values: Any) -> None:
+        with self.edit() as spec:
+            spec.gpus[gpu] = msgspec.structs.replace(spec.gpus[gpu], **values)
+
+    def fault(self, call: str | None = None, *, gpu: int | None = None, **how: Any) -> None:
+        """Make calls misbehave: see `Fault`. Where faults overlap, the latest counts."""
+        with self.edit() as spec:
+            spec.faults.append(Fault(call=call, gpu=gpu, **how))
+
+    def lose(self, gpu: int) -> None:
+        self.fault(gpu=gpu, error=answers.GPU_IS_LOST)
+
+    def heal(self, gpu: int | None = None) -> None:
+        """Remove one GPU's faults, or all. Calls that hang return."""
+        with self.edit() as spec:
+            spec.faults = [fault for fault in spec.faults if gpu not in (None, fault.gpu)]
+
+    def xid(self, gpu: int, number: int, **instances: int) -> None:
+        self.event(gpu, answers.EVENT_XID, number, **instances)
+
+    def event(
+        self,
+        gpu: int,
+        kind: int,
+        data: int = 0,
+        *,
+        gpu_instance: int = answers.NO_INSTANCE,
+        compute_instance: int = answers.NO_INSTANCE,
+    ) -> None:
+        if gpu not in range(MAX_GPUS):
+            raise Error(f"there is no GPU {gpu}")
+        record = table.EVENT.pack(answers.handle(gpu), kind, data, gpu_instance, compute_instance)
+        with (self.folder / "events").open("ab") as events:
+            events.write(record)
+
+    def calls(self, gpu: int | None = None) -> Counter[str]:
+        """How often each function was called: on one GPU and its slices, or in all."""
+        scope = [*range(MAX_GPUS), None] if gpu is None else [gpu]
+        with self._counters() as counts:
+            totals = {c: sum(counts[table.counter(c, g)] for g in scope) for c in answers.CALLS}
+        return +Counter(totals)
+
+    def loads(self) -> int:
+        """How many processes have loaded the library."""
+        with self._counters() as counts:
+            return counts[table.LOADS]
+
+    def holders(self) -> list[int]:
+        """The processes that have the driver open, and so would block `rmmod`."""
+        driver = (self.folder / "driver").resolve()
+        return [int(p.name) for p in Path("/proc").glob("[0-9]*") if _holds(p, driver)]
+
+    @contextmanager
+    def _counters(self) -> Iterator[memoryview]:
+        with (
+            (self.folder / "counters").open("r+b") as file,
+            mmap.mmap(file.fileno(), 0) as shared,
+            memoryview(shared).cast("Q") as counts,
+        ):
+            yield counts
+
+    def _publish(self, spec: Spec) -> None:
+        profile.complete(spec)
+        self._write("table", table.encode(spec))
+        with self._counters() as counts:
+            counts[table.GENERATION] += 1
+        self._write_driver_files(spec)
+        self._install_library(spec.library_version)
+        self._write("spec.json", msgspec.json.encode(spec))
+        for callback in self.on_change:
+            callback()
+
+    def _install_library(self, version: str | None) -> None:
+        if version is None:
+            self.library.unlink(missing_ok=True)
+            return
+        name = f"libnvidia-ml.so.{version}"
+        if not self.library.with_name(name).exists():
+            self._write(f"lib/{name}", (self.folder / "library").read_bytes())
+        link = self.folder / "new"
+        link.symlink_to(name)
+        link.replace(self.library)
+
+    def _write_driver_files(self, spec: Spec) -> None:
+        files = driver_files.text_files(spec)
+        for name, text in files.items():
+            self._write(name, text.encode())
+        for top in (driver_files.PROC, driver_files.SYSFS):
+            for path in sorted((self.folder / top).rglob("*"), reverse=True):
+                if path.is_dir():
+                    with suppress(OSError):  # only if empty
+                        path.rmdir()
+                elif str(path.relative_to(self.folder)) not in files:
+                    path.unlink()
+
+    def _write(self, name: str, content: bytes) -> None:
+        target, new = self.folder / name, self.folder / "new"
+        target.parent.mkdir(parents=True, exist_ok=True)
+        new.write_bytes(content)
+        new.replace(target)
+
+
+def _holds(process: Path, file: Path) -> bool:
+    with suppress(OSError):
+        for descriptor in (process / "fd").iterdir():
+            with suppress(OSError):
+                if descriptor.readlink() == file:
+                    return True
+    return False

@@ -1,0 +1,263 @@
+/* A stand-in for libnvidia-ml.so.1 that knows nothing about GPUs.
+ *
+ * Each call becomes a key such as "nvmlDeviceGetName 256", which is looked up in a table that
+ * Python writes (table.py). The row holds the return code, the bytes to copy out, and any
+ * misbehaviour. The library finds the table from its own place: MACHINE/lib/THIS-FILE. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/inotify.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { OK, UNINITIALIZED, INVALID_ARGUMENT, TOO_SMALL = 7, NO_DRIVER = 9, TIMEOUT, UNKNOWN = 999 };
+enum { RETURN, HANG, CRASH };
+enum { GENERATION, LOADS }; /* the first two counters */
+enum { KEY_SIZE = 112, MAX_GPUS = 64, HANDLES_PER_GPU = 256 };
+
+struct output { uint32_t argument, offset, size; };
+struct row {
+    char key[KEY_SIZE];
+    uint32_t code, fate, stall_us, burn_us, counter;
+    struct output outputs[2];
+};
+struct table { uint32_t count; struct row rows[]; };
+struct field { uint32_t id, scope; int64_t time, latency; uint32_t type, code; uint64_t value; };
+struct event { uint64_t handle, type, data; uint32_t gpu_instance, compute_instance; };
+struct event_set { int log, changes; uint64_t wanted[MAX_GPUS + 1]; };
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static char machine[PATH_MAX], own_name[NAME_MAX + 1];
+static struct table *table;
+static size_t table_size;
+static uint64_t *counters, generation;
+static int inits, driver = -1;
+
+static int open_file(const char *name, int flags) {
+    char path[2 * PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", machine, name);
+    return open(path, flags | O_CLOEXEC);
+}
+
+static void *map_file(const char *name, int writable, size_t *size) {
+    int fd = open_file(name, writable ? O_RDWR : O_RDONLY);
+    if (fd < 0) return NULL;
+    *size = lseek(fd, 0, SEEK_END);
+    void *start = mmap(NULL, *size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, fd, 0);
+    close(fd);
+    return start == MAP_FAILED ? NULL : start;
+}
+
+__attribute__((constructor)) static void find_machine(void) {
+    Dl_info self;
+    size_t size;
+    if (!dladdr(&lock, &self) || !realpath(self.dli_fname, machine)) return;
+    snprintf(own_name, sizeof own_name, "%s", strrchr(machine, '/') + 1);
+    for (int up = 0; up < 2 && strrchr(machine, '/'); up++) *strrchr(machine, '/') = 0;
+    counters = map_file("counters", 1, &size);
+    if (counters) __atomic_add_fetch(&counters[LOADS], 1, __ATOMIC_RELAXED);
+}
+
+static int compare(const void *key, const void *row) { return strcmp(key, row); }
+
+/* The row for the longest run of the key's leading words. The caller holds the lock. */
+static const struct row *find(const char *full_key) {
+    uint64_t current = __atomic_load_n(&counters[GENERATION], __ATOMIC_ACQUIRE);
+    if (!table || generation != current) {
+        if (table) munmap(table, table_size);
+        table = map_file("table", 0, &table_size);
+        generation = current;
+    }
+    char key[KEY_SIZE], *space;
+    snprintf(key, sizeof key, "%s", full_key);
+    while (table) {
+        const struct row *row = bsearch(key, table->rows, table->count, sizeof *row, compare);
+        if (row || !(space = strrchr(key, ' '))) return row;
+        *space = 0;
+    }
+    return NULL;
+}
+
+/* Copies out the answer, with at most `room` bytes to an argument, and returns its row. */
+static struct row look_up(const char *key, void **arguments, size_t room) {
+    pthread_mutex_lock(&lock);
+    const struct row *found = counters ? find(key) : NULL;
+    struct row row = found ? *found : (struct row){.code = UNKNOWN};
+    for (struct output *out = row.outputs; out < row.outputs + 2 && !row.code; out++) {
+        if (out->argument && out->size > room) row.code = TOO_SMALL;
+        else if (out->size && !arguments[out->argument]) row.code = INVALID_ARGUMENT;
+        else if (out->size) memcpy(arguments[out->argument], (char *)table + out->offset, out->size);
+    }
+    pthread_mutex_unlock(&lock);
+    return row;
+}
+
+static int64_t now_us(clockid_t clock) {
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return now.tv_sec * 1000000LL + now.tv_nsec / 1000;
+}
+
+static int answer(const char *key, void **arguments, size_t room) {
+    struct row row = look_up(key, arguments, room);
+    if (row.counter) __atomic_add_fetch(&counters[row.counter], 1, __ATOMIC_RELAXED);
+    for (; row.fate == HANG; row = look_up(key, arguments, room)) usleep(50000);
+    if (row.stall_us) usleep(row.stall_us);
+    if (row.burn_us)
+        for (int64_t end = now_us(CLOCK_MONOTONIC) + row.burn_us; now_us(CLOCK_MONOTONIC) < end;) {}
+    if (row.fate == CRASH) {
+        prctl(PR_SET_DUMPABLE, 0); /* leave no core file behind */
+        raise(SIGSEGV);
+    }
+    return row.code;
+}
+
+/* `inputs` has a letter for each leading argument that selects the answer: s for a string and
+ * n for a number. Handles are small numbers. */
+static int query(const char *name, const char *inputs, void **arguments, size_t room) {
+    char key[KEY_SIZE];
+    if (!inits) return UNINITIALIZED;
+    size_t used = snprintf(key, sizeof key, "%s", name);
+    for (int i = 0; inputs[i] && used < sizeof key; i++)
+        used += inputs[i] == 's'
+            ? snprintf(key + used, sizeof key - used, " %s", (char *)arguments[i])
+            : snprintf(key + used, sizeof key - used, " %u", (unsigned)(uintptr_t)arguments[i]);
+    return answer(key, arguments, room);
+}
+
+#define ARGUMENTS void *a, void *b, void *c, void *d, void *e
+#define CALL(name, inputs, room) \
+    int name(ARGUMENTS) { return query(#name, inputs, (void *[]){a, b, c, d, e}, room); }
+#define QUERY(name, inputs) CALL(name, inputs, SIZE_MAX)
+#define TEXT(name) CALL(name, "n", (unsigned)(uintptr_t)c)
+#define PROCESSES(name) CALL(name, "n", *(unsigned *)b * 24UL + sizeof(unsigned))
+
+QUERY(nvmlSystemGetDriverVersion, "")
+QUERY(nvmlSystemGetCudaDriverVersion, "")
+QUERY(nvmlDeviceGetCount_v2, "")
+QUERY(nvmlDeviceGetHandleByIndex_v2, "n")
+QUERY(nvmlDeviceGetHandleByUUID, "s")
+TEXT(nvmlDeviceGetUUID)
+TEXT(nvmlDeviceGetName)
+QUERY(nvmlDeviceGetIndex, "n")
+QUERY(nvmlDeviceGetMinorNumber, "n")
+QUERY(nvmlDeviceGetPciInfo_v3, "n")
+QUERY(nvmlDeviceGetMemoryInfo, "n")
+QUERY(nvmlDeviceGetMemoryInfo_v2, "n")
+QUERY(nvmlDeviceGetBAR1MemoryInfo, "n")
+QUERY(nvmlDeviceGetPowerUsage, "n")
+QUERY(nvmlDeviceGetPowerManagementLimit, "n")
+QUERY(nvmlDeviceGetMaxClockInfo, "nn")
+QUERY(nvmlDeviceGetMaxPcieLinkGeneration, "n")
+QUERY(nvmlDeviceGetMaxPcieLinkWidth, "n")
+QUERY(nvmlDeviceGetDisplayMode, "n")
+QUERY(nvmlDeviceGetPersistenceMode, "n")
+QUERY(nvmlDeviceGetCudaComputeCapability, "n")
+QUERY(nvmlDeviceGetUtilizationRates, "n")
+QUERY(nvmlDeviceGetEncoderUtilization, "n")
+QUERY(nvmlDeviceGetDecoderUtilization, "n")
+QUERY(nvmlDeviceGetTemperature, "n")
+QUERY(nvmlDeviceGetTemperatureV, "n")
+QUERY(nvmlDeviceGetGpuFabricInfo, "n")
+QUERY(nvmlDeviceGetGpuFabricInfoV, "n")
+QUERY(nvmlDeviceGetNumaNodeId, "n")
+QUERY(nvmlDeviceGetMemoryAffinity, "n")
+QUERY(nvmlDeviceGetTopologyCommonAncestor, "nn")
+QUERY(nvmlDeviceGetNvLinkState, "nn")
+QUERY(nvmlDeviceGetNvLinkRemoteDeviceType, "nn")
+QUERY(nvmlDeviceGetNvLinkRemotePciInfo_v2, "nn")
+QUERY(nvmlDeviceGetMigMode, "n")
+QUERY(nvmlDeviceGetMaxMigDeviceCount, "n")
+QUERY(nvmlDeviceGetMigDeviceHandleByIndex, "nn")
+QUERY(nvmlDeviceGetGpuInstanceId, "n")
+QUERY(nvmlDeviceGetComputeInstanceId, "n")
+QUERY(nvmlDeviceGetSupportedEventTypes, "n")
+PROCESSES(nvmlDeviceGetComputeRunningProcesses_v2)
+PROCESSES(nvmlDeviceGetComputeRunningProcesses_v3)
+PROCESSES(nvmlDeviceGetGraphicsRunningProcesses_v2)
+PROCESSES(nvmlDeviceGetGraphicsRunningProcesses_v3)
+
+const char *nvmlErrorString(int code) { return code ? "Simulated error" : "Success"; }
+
+/* The key holds the library's file name, and so its version: the table knows which one works. */
+int nvmlInitWithFlags(unsigned flags) {
+    char key[KEY_SIZE + NAME_MAX];
+    (void)flags;
+    snprintf(key, sizeof key, "nvmlInitWithFlags %s", own_name);
+    int code = answer(key, NULL, 0);
+    pthread_mutex_lock(&lock);
+    if (!code && !inits && (driver = open_file("driver", O_RDONLY)) < 0) code = NO_DRIVER;
+    if (!code) inits++;
+    pthread_mutex_unlock(&lock);
+    return code;
+}
+
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+
+int nvmlShutdown(void) {
+    int code = query(__func__, "", NULL, 0);
+    pthread_mutex_lock(&lock);
+    if (!code && inits && !--inits) close(driver);
+    pthread_mutex_unlock(&lock);
+    return code;
+}
+
+int nvmlDeviceGetFieldValues(void *handle, int count, struct field *fields) {
+    int code = query(__func__, "n", &handle, 0);
+    for (struct field *field = fields; !code && field < fields + count; field++) {
+        char key[KEY_SIZE];
+        snprintf(key, sizeof key, "field %u %u", (unsigned)(uintptr_t)handle, field->id);
+        field->code = look_up(key, (void *[]){&field->type, &field->value}, SIZE_MAX).code;
+    }
+    return code;
+}
+
+/* Events are records appended to a file. A set starts at its end, so none is replayed. */
+int nvmlEventSetCreate(struct event_set **result) {
+    int code = query(__func__, "", NULL, 0);
+    if (code) return code;
+    struct event_set *set = *result = calloc(1, sizeof *set);
+    if (!set) return UNKNOWN;
+    set->log = open_file("events", O_RDONLY);
+    lseek(set->log, 0, SEEK_END);
+    set->changes = inotify_init1(IN_CLOEXEC | IN_NONBLOCK);
+    return inotify_add_watch(set->changes, machine, IN_MODIFY) < 0 ? UNKNOWN : OK;
+}
+
+int nvmlDeviceRegisterEvents(void *handle, uint64_t types, struct event_set *set) {
+    int code = query(__func__, "nn", (void *[]){handle, (void *)(uintptr_t)types}, 0);
+    if (!code) set->wanted[(uintptr_t)handle / HANDLES_PER_GPU] |= types;
+    return code;
+}
+
+int nvmlEventSetWait_v2(struct event_set *set, struct event *event, unsigned timeout_ms) {
+    char changes[4096];
+    int code = query(__func__, "", NULL, 0);
+    for (int waited = 0; !code; waited = 1) {
+        while (read(set->changes, changes, sizeof changes) > 0) {}
+        while (read(set->log, event, sizeof *event) == sizeof *event)
+            if (set->wanted[event->handle / HANDLES_PER_GPU] & event->type) return OK;
+        if (waited) return TIMEOUT; /* possibly early, as NVML's is */
+        poll(&(struct pollfd){.fd = set->changes, .events = POLLIN}, 1, timeout_ms);
+    }
+    return code;
+}
+
+int nvmlEventSetFree(struct event_set *set) {
+    int code = query(__func__, "", NULL, 0);
+    if (code) return code;
+    close(set->log);
+    close(set->changes);
+    free(set);
+    return OK;
+}

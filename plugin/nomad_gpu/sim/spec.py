@@ -1,0 +1,108 @@
+"""The description of a simulated machine. A value left out is one the GPU cannot report."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+MAX_GPUS = 64
+
+Count = Annotated[int, Meta(ge=0, lt=2**22)]
+Percent = Annotated[int, Meta(ge=0, le=100)]
+Seconds = Annotated[float, Meta(ge=0, le=3600)]
+Name = Annotated[str, Meta(max_length=80)]
+Uuid = Annotated[str, Meta(pattern=r"^[\w/-]{0,72}$")]
+Version = Annotated[str, Meta(pattern=r"^\d{1,4}\.\d{1,3}(\.\d{1,3})?$")]
+PciAddress = Annotated[str, Meta(pattern=r"^[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]$")]
+Capability = Annotated[str, Meta(pattern=r"^\d{1,3}\.\d$")]
+
+
+class Record(Struct, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class Process(Record):
+    pid: Annotated[int, Meta(ge=0, lt=2**32)]
+    memory_mib: Count | None = None
+    graphics: bool = False
+
+
+class Slice(Record):
+    profile: Annotated[str, Meta(pattern=r"^[\w.+-]{1,20}$")]
+    gpu_instance: Annotated[int, Meta(ge=0, le=14)]
+    memory_mib: Count
+    compute_instance: Annotated[int, Meta(ge=0, le=7)] = 0
+    uuid: Uuid = ""
+    memory_used_mib: Count = 0
+    bar1_mib: Count | None = None
+    processes: list[Process] = []
+
+
+class Gpu(Record):
+    name: Name = "NVIDIA Simulated GPU"
+    uuid: Uuid = ""
+    minor: Annotated[int, Meta(ge=0, le=253)] | None = None
+    pci_address: PciAddress | None = None
+    compute_capability: Capability | None = None
+    memory_mib: Count | None = None
+    bar1_mib: Count | None = None
+    power_limit_w: Count | None = None
+    cores_clock_mhz: Count | None = None
+    memory_clock_mhz: Count | None = None
+    pcie_generation: Count | None = None
+    pcie_width: Count | None = None
+    display: bool | None = None
+    persistence: bool | None = None
+    events: bool = True
+
+    numa_node: Annotated[int, Meta(ge=0, le=63)] | None = None
+    memory_numa_node: Count | None = None
+    pcie_switch: Count | None = None
+    nvlinks: Annotated[list[Count], Meta(max_length=18)] = []
+    nvswitch_links: Annotated[int, Meta(ge=0, le=18)] = 0
+
+    mig: bool | None = None
+    slices: Annotated[list[Slice], Meta(max_length=7)] = []
+
+    memory_used_mib: Count = 0
+    bar1_used_mib: Count = 0
+    power_w: Count | None = None
+    temperature_c: Count | None = None
+    gpu_percent: Percent | None = None
+    memory_percent: Percent = 0
+    encoder_percent: Percent | None = None
+    decoder_percent: Percent | None = None
+    ecc_l1: Count | None = None
+    ecc_l2: Count | None = None
+    ecc_memory: Count | None = None
+    processes: list[Process] = []
+
+    ecc_uncorrected: Count | None = None
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    retirement_pending: bool | None = None
+    recovery_action: Count | None = None
+    fabric_state: Count | None = None
+    fabric_status: Count = 0
+
+
+class Fault(Record):
+    """Misbehaviour of one call, or all, on one GPU and its slices, or everywhere."""
+
+    call: str | None = None
+    gpu: Count | None = None
+    error: Count = 0
+    stall: Seconds = 0
+    burn: Seconds = 0
+    fate: Literal["return", "hang", "crash"] = "return"
+    garble: bool = False
+
+
+class Spec(Record):
+    description: str = ""
+    # None is a kernel module that is not loaded, or a library that is not installed.
+    driver_version: Version | None = "580.95.05"
+    library_version: Version | None = None
+    cuda_version: Capability = "13.0"
+    wsl: bool = False
+    gpus: Annotated[list[Gpu], Meta(max_length=MAX_GPUS)] = []
+    faults: list[Fault] = []
