@@ -1,0 +1,1 @@
+"""The worker process that holds NVML, and its supervisor."""

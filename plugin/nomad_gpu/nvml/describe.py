@@ -1,0 +1,116 @@
+"""The queries for what a GPU is, made once every `fingerprint_period`."""
+
+import re
+from typing import NamedTuple
+
+from nomad_gpu.gpu import selectors
+from nomad_gpu.gpu.records import Driver, Gpu, Slice
+from nomad_gpu.nvml import host, readings
+from nomad_gpu.nvml.caller import Caller, Code, NvmlError
+from nomad_gpu.nvml.readings import Handle
+
+_CLOCK_GRAPHICS, _CLOCK_MEMORY = 0, 2
+_MOST_SLICES = 64
+_UUID = re.compile(rb"[\w/-]+")
+
+
+class Description(NamedTuple):
+    gpu: Gpu
+    slice_handles: dict[str, Handle]
+    system_memory: bool
+
+
+def driver(nvml: Caller) -> Driver:
+    cuda = nvml.ask("nvmlSystemGetCudaDriverVersion")
+    return Driver(
+        version=nvml.text("nvmlSystemGetDriverVersion") or host.module_version(),
+        cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
+    )
+
+
+def uuid(nvml: Caller, handle: Handle) -> str:
+    """The one query that a device cannot do without."""
+    raw: bytes = nvml.call("nvmlDeviceGetUUID", handle)
+    if not _UUID.fullmatch(raw):
+        raise NvmlError("nvmlDeviceGetUUID", Code.UNKNOWN)
+    return raw.decode()
+
+
+def pci_address(nvml: Caller, call: str, *arguments: object) -> str | None:
+    info = nvml.ask(call, *arguments)
+    try:
+        return selectors.pci_address(info.busId) if info else None
+    except UnicodeDecodeError:  # the binding decodes a field when it is read
+        return None
+
+
+def gpu(nvml: Caller, handle: Handle, identity: Gpu) -> Description:
+    _, memory = readings.memory(nvml, handle)
+    no_memory = nvml.code == Code.NOT_SUPPORTED
+    _, bar1 = readings.bar1(nvml, handle)
+    # An integrated GPU has neither. Without BAR1 as a witness, a card that merely refused the
+    # question would be credited with all of the system's memory.
+    system_memory = no_memory and nvml.code == Code.NOT_SUPPORTED
+    if system_memory:
+        _, memory = host.system_memory()
+    own_numa_node = nvml.ask("nvmlDeviceGetNumaNodeId", handle)
+    capability = nvml.ask("nvmlDeviceGetCudaComputeCapability", handle)
+    mig = _mig_mode(nvml, handle)
+    slices, complete = _slices(nvml, handle) if mig else ({}, mig is not None)
+    described = Gpu(
+        uuid=identity.uuid,
+        index=identity.index,
+        pci_address=identity.pci_address,
+        name=nvml.text("nvmlDeviceGetName", handle),
+        minor=nvml.ask("nvmlDeviceGetMinorNumber", handle),
+        memory_bytes=memory,
+        unified_memory=(system_memory or own_numa_node is not None) or None,
+        bar1_bytes=bar1,
+        power_limit_mw=nvml.ask("nvmlDeviceGetPowerManagementLimit", handle),
+        cores_clock_mhz=nvml.ask("nvmlDeviceGetMaxClockInfo", handle, _CLOCK_GRAPHICS),
+        memory_clock_mhz=nvml.ask("nvmlDeviceGetMaxClockInfo", handle, _CLOCK_MEMORY),
+        pcie_generation=nvml.ask("nvmlDeviceGetMaxPcieLinkGeneration", handle),
+        pcie_width=nvml.ask("nvmlDeviceGetMaxPcieLinkWidth", handle),
+        compute_capability=capability and float(f"{capability[0]}.{abs(capability[1])}"),
+        display=_flag(nvml.ask("nvmlDeviceGetDisplayMode", handle)),
+        persistence=_flag(nvml.ask("nvmlDeviceGetPersistenceMode", handle)),
+        mig=mig,
+        slices=tuple(slices),
+        slices_complete=complete,
+    )
+    return Description(described, {part.uuid: its for part, its in slices.items()}, system_memory)
+
+
+def _mig_mode(nvml: Caller, handle: Handle) -> bool | None:
+    """Unknown even when unsupported, so that no failure turns known slices into a whole GPU."""
+    modes = nvml.ask("nvmlDeviceGetMigMode", handle)
+    return _flag(modes and modes[0])
+
+
+def _slices(nvml: Caller, parent: Handle) -> tuple[dict[Slice, Handle], bool]:
+    """The slices that could be read, and whether that is all of them."""
+    slots = nvml.ask("nvmlDeviceGetMaxMigDeviceCount", parent)
+    found, complete = {}, slots is not None
+    for slot in range(min(slots or 0, _MOST_SLICES)):
+        handle = None
+        try:
+            handle = nvml.call("nvmlDeviceGetMigDeviceHandleByIndex", parent, slot)
+            found[_slice(nvml, handle)] = handle
+        except NvmlError as error:
+            complete &= handle is None and error.code == Code.NOT_FOUND  # an empty slot
+    return found, complete
+
+
+def _slice(nvml: Caller, handle: Handle) -> Slice:
+    return Slice(
+        uuid=uuid(nvml, handle),
+        name=nvml.text("nvmlDeviceGetName", handle),
+        gpu_instance=nvml.ask("nvmlDeviceGetGpuInstanceId", handle),
+        compute_instance=nvml.ask("nvmlDeviceGetComputeInstanceId", handle),
+        memory_bytes=readings.memory(nvml, handle)[1],
+        bar1_bytes=readings.bar1(nvml, handle)[1],
+    )
+
+
+def _flag(value: int | None) -> bool | None:
+    return None if value is None else bool(value)

@@ -1,0 +1,63 @@
+"""Finds and loads libnvidia-ml.so.1. pynvml then gets the loaded copy, by its soname."""
+
+import ctypes
+import os
+from importlib import invalidate_caches
+from importlib.util import find_spec
+from pathlib import Path
+
+from nomad_gpu.errors import Error
+
+SONAME = "libnvidia-ml.so.1"
+
+_MULTIARCH = f"/usr/lib/{os.uname().machine}-linux-gnu"
+USUAL_PLACES = (
+    "/run/opengl-driver/lib",
+    "/usr/lib/wsl/lib",
+    _MULTIARCH,
+    f"{_MULTIARCH}/nvidia/current",
+    f"{_MULTIARCH}/nvidia",
+    "/usr/lib64",
+    "/usr/lib",
+)
+
+NO_BINDING = (
+    "the Python module pynvml is missing; install nvidia-ml-py, or with Nix use the package "
+    "built with nvidiaGpuSupport = true"
+)
+NO_LIBRARY = f"{SONAME} was not found; install the NVIDIA driver, or set nvml_library to its path"
+
+
+def load(configured: str | None) -> Path:
+    """Load the library, and return the path that it was found under, with links unresolved."""
+    invalidate_caches()
+    if not find_spec("pynvml"):
+        raise Error(NO_BINDING)
+    if configured:
+        try:
+            return _open(configured)
+        except (OSError, AttributeError) as error:
+            raise Error(
+                f"nvml_library cannot be loaded ({error}); install the NVIDIA driver, or set "
+                f"nvml_library to the path of {SONAME}"
+            ) from None
+    problem = NO_LIBRARY
+    for candidate in (SONAME, *(f"{place}/{SONAME}" for place in USUAL_PLACES)):
+        try:
+            return _open(candidate)
+        except (OSError, AttributeError) as error:
+            if Path(candidate).is_absolute() and Path(candidate).exists():
+                problem = f"{SONAME} cannot be loaded ({error}); reinstall the NVIDIA driver"
+    raise Error(problem)
+
+
+class _Origin(ctypes.Structure):
+    """Dl_info, of which only the file name is wanted."""
+
+    _fields_ = (("file", ctypes.c_char_p), ("rest", ctypes.c_void_p * 3))
+
+
+def _open(name: str) -> Path:
+    symbol, origin = ctypes.CDLL(name).nvmlInitWithFlags, _Origin()
+    ctypes.CDLL("libdl.so.2").dladdr(symbol, ctypes.byref(origin))
+    return Path(os.fsdecode(origin.file))

@@ -1,0 +1,135 @@
+"""One worker process, as the plugin sees it: messages out, and a verdict on how it ended."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import msgspec
+
+import nomad_gpu
+from nomad_gpu.nvml import board
+from nomad_gpu.nvml.board import Board, Call
+from nomad_gpu.nvml.protocol import Message, Plan
+
+CALL_DEADLINE = 10.0
+# Init may attach every GPU in one call, at seconds each.
+INIT_DEADLINE = 60.0
+
+_CHECK_SECONDS = 1.0
+_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
+# The worker imports from exactly where the plugin does, however that was arranged.
+_LAUNCHER = (
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "from nomad_gpu.nvml.worker import main; main(int(sys.argv[2]))"
+)
+NAME = "nomad-gpu-nvml-worker"  # for `ps`
+
+log = logging.getLogger(__name__)
+_decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
+
+
+class Failure(NamedTuple):
+    what: str  # "hung", "crashed", ...
+    call: Call | None = None
+
+
+class Worker:
+    def __init__(self, process: asyncio.subprocess.Process, calls: Board) -> None:
+        self._process = process
+        self._board = calls
+        self._heard = time.monotonic()
+        self._last_words = ""
+        self.pid = process.pid
+        self.killed = False
+        self.blamed: int | None = None  # the slot that it hung on
+        self.ended = asyncio.ensure_future(self._drain())
+
+    @classmethod
+    async def start(cls, plan: Plan) -> Self:
+        calls = Board.create()
+        paths = [*filter(None, sys.path), str(Path(nomad_gpu.__file__).parents[1])]
+        environment = dict(os.environ)
+        environment.pop("NVML_MPS_DEVICE_ENUMERATION", None)  # would list MPS domains as GPUs
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-I", "-S", "-c", _LAUNCHER, NAME, str(calls.descriptor), *paths),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.PIPE,  # Nomad waits for whoever holds the plugin's
+                pass_fds=[calls.descriptor],
+                env=environment,
+                limit=2**24,
+            )
+        except BaseException:
+            calls.close()
+            raise
+        worker = cls(process, calls)
+        worker.send(plan)
+        return worker
+
+    def send(self, plan: Plan) -> None:
+        if self._process.stdin and not self._process.stdin.is_closing():
+            self._process.stdin.write(msgspec.json.encode(plan) + b"\n")
+
+    async def watch(self, deliver: Callable[[Message], None]) -> Failure | None:
+        """Pass messages on until the worker exits or hangs. It is killed on any way out."""
+        reading = asyncio.ensure_future(self._read(deliver))
+        try:
+            while True:
+                await asyncio.wait([reading], timeout=_CHECK_SECONDS)
+                if reading.done():
+                    reading.result()
+                    return self._post_mortem()
+                if failure := self._overdue():
+                    self.blamed = failure.call.slot if failure.call else None
+                    return failure
+        finally:
+            reading.cancel()
+            self._board.close()
+            if self._process.returncode is None:
+                self.killed = True
+                with suppress(ProcessLookupError):
+                    os.kill(self.pid, signal.SIGKILL)
+
+    async def _read(self, deliver: Callable[[Message], None]) -> None:
+        assert self._process.stdout
+        while (line := await self._process.stdout.readline()).endswith(b"\n"):
+            self._heard = time.monotonic()
+            deliver(_decoder.decode(line))
+        await asyncio.shield(self.ended)
+
+    async def _drain(self) -> None:
+        assert self._process.stderr
+        while output := await self._process.stderr.read(8192):
+            self._last_words = (self._last_words + output.decode(errors="replace"))[-2000:]
+        await self._process.wait()
+
+    def _overdue(self) -> Failure | None:
+        now, calls = time.monotonic(), self._board.calls()
+        # A stuck call may hold a lock that later ones wait for, so the oldest is to blame.
+        for call in calls:
+            deadline = INIT_DEADLINE if call.name == "nvmlInitWithFlags" else CALL_DEADLINE
+            if now - call.started > deadline:
+                return Failure("hung", call)
+        if any(call.slot != board.EVENTS for call in calls):
+            self._heard = now
+        return Failure("went silent") if now - self._heard > 2 * CALL_DEADLINE else None
+
+    def _post_mortem(self) -> Failure | None:
+        status = self._process.returncode or 0
+        if not status:
+            return None
+        if self._last_words:
+            log.warning("last output of the NVML worker", extra={"output": self._last_words})
+        if -status not in _CRASHES:
+            return Failure(f"exited with status {status}" if status > 0 else "was killed")
+        # The wait for events is nearly always in progress, so any other call is likelier.
+        calls = sorted(self._board.calls(), key=lambda call: call.slot != board.EVENTS)
+        return Failure("crashed", calls[-1] if calls else None)

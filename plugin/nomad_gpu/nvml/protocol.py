@@ -1,0 +1,44 @@
+"""What the plugin and its worker tell each other, as lines of JSON."""
+
+from msgspec import Struct
+
+from nomad_gpu.gpu.records import Driver, Event, Gpu, Sample, Trouble
+
+LONGEST_SAMPLE_PERIOD = 2.0  # health is read with each sample
+PAIRWISE_CALL = "nvmlDeviceGetTopologyCommonAncestor"  # the one that a trial cannot make
+
+
+class Plan(Struct, frozen=True):
+    """All that the worker is to do. A new plan replaces the last."""
+
+    library: str | None = None
+    ignored: tuple[str, ...] = ()
+    scan_period: float = 60.0
+    sample_period: float = 1.0
+    process_period: float | None = None
+    refresh: int = 0  # a new number asks for a sample now, with processes
+
+    quarantined: dict[int, Trouble] = {}  # GPUs to leave alone, by index
+    avoided: frozenset[tuple[int, str]] = frozenset()  # calls to leave out, with their slots
+    trial: int | None = None  # look at this GPU alone, once, and exit
+
+
+class Scan(Struct, frozen=True):
+    driver: Driver
+    gpus: tuple[Gpu, ...]
+
+
+class Report(Struct, frozen=True, tag=True):
+    scan: Scan | None  # only when it has changed
+    samples: dict[str, Sample]  # only new ones
+    troubles: dict[int, Trouble]  # by index, since a GPU in trouble may not give its UUID
+    refresh: int = 0
+
+
+class Unavailable(Struct, frozen=True, tag=True):
+    """NVML as a whole cannot be used."""
+
+    reason: str
+
+
+Message = Report | Unavailable | Event

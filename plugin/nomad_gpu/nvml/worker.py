@@ -1,0 +1,122 @@
+"""The worker process: the only one that loads NVML. Plans come on stdin, messages go to stdout.
+
+It ends with its stdin, and whenever a fresh process would know better. Ending is also how it
+shuts NVML down: that cannot hang, and nothing else lets go of the library.
+"""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from nomad_gpu.errors import Error
+from nomad_gpu.nvml import host, library
+from nomad_gpu.nvml.board import Board
+from nomad_gpu.nvml.protocol import Message, Plan, Unavailable
+
+_DRIVER_CHECK_SECONDS = 2.5
+
+_NOT_LOADED = "the NVIDIA kernel module is not loaded; run `modprobe nvidia`, or install the driver"
+_NO_ACCESS = "check that this user may open /dev/nvidiactl"
+_DRIVER_NOT_LOADED, _VERSION_MISMATCH = 9, 18
+
+
+class Channel:
+    def __init__(self) -> None:
+        # Libraries print, so the real stdout is put out of their reach.
+        self._output = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)
+        self._lock = threading.Lock()
+        self._encoder = msgspec.json.Encoder()
+        self.plan = msgspec.json.decode(sys.stdin.buffer.readline(), type=Plan)
+        self.replanned = threading.Event()
+        threading.Thread(target=self._receive, name="plans", daemon=True).start()
+
+    def send(self, message: Message) -> None:
+        with self._lock:
+            self._output.write(self._encoder.encode(message) + b"\n")
+            self._output.flush()
+
+    def _receive(self) -> None:
+        for line in sys.stdin.buffer:
+            self.plan = msgspec.json.decode(line, type=Plan)
+            self.replanned.set()
+        os._exit(0)
+
+
+def main(board_descriptor: int) -> NoReturn:
+    threading.excepthook = lambda crash: _die(crash.exc_value)
+    try:
+        channel = Channel()
+        try:
+            _serve(channel, Board(board_descriptor), _await_library(channel))
+        except Error as error:
+            channel.send(Unavailable(str(error)))
+    except SystemExit:
+        pass
+    except BaseException as error:  # noqa: BLE001
+        _die(error)
+    os._exit(0)  # without waiting for threads that are stuck in the driver
+
+
+def _await_library(channel: Channel) -> Path:
+    """Nothing is loaded yet, so waiting here is as good as a new process, and far cheaper."""
+    while True:
+        try:
+            return library.load(channel.plan.library)
+        except Error as error:
+            if channel.plan.trial is not None:
+                raise
+            channel.send(Unavailable(str(error)))
+            time.sleep(_DRIVER_CHECK_SECONDS * 2)
+
+
+def _serve(channel: Channel, calls: Board, path: Path) -> None:
+    from nomad_gpu.nvml.caller import NvmlError
+    from nomad_gpu.nvml.watcher import Watcher
+
+    loaded = path.resolve()
+    watcher = Watcher(calls, channel.plan, channel.send)
+    try:
+        watcher.system.call("nvmlInitWithFlags", 0)
+    except NvmlError as error:
+        raise Error(_init_failure(error.code, str(error), path)) from None
+    signature, checked = host.driver_signature(), time.monotonic()
+    while True:
+        channel.replanned.clear()
+        started, watcher.plan = time.monotonic(), channel.plan
+        # An open library outlives an upgrade, while every new task would fail. Only a new
+        # process meets what they meet.
+        if started - checked >= _DRIVER_CHECK_SECONDS:
+            checked = started
+            if (path.resolve(), host.driver_signature()) != (loaded, signature):
+                return
+        watcher.report()
+        if watcher.plan.trial is not None:
+            return
+        channel.replanned.wait(max(started + watcher.plan.sample_period - time.monotonic(), 0.01))
+
+
+def _init_failure(code: int, text: str, path: Path) -> str:
+    if code == _DRIVER_NOT_LOADED:
+        return _NOT_LOADED
+    if code == _VERSION_MISMATCH:
+        ours, theirs = host.library_version(path), host.module_version()
+        return (
+            f"driver version mismatch: the library is {ours or 'unknown'} but the kernel module "
+            f"is {theirs or 'unknown'}; reboot, or reload the NVIDIA modules"
+        )
+    return f"NVML cannot start ({text}); {_NO_ACCESS}"
+
+
+def _die(error: BaseException | None) -> NoReturn:
+    try:
+        traceback.print_exception(error)
+        sys.stderr.flush()
+    finally:
+        os._exit(1)
