@@ -1,0 +1,1 @@
+"""What a task is given so that it can use its GPUs."""

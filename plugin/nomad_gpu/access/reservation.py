@@ -1,0 +1,34 @@
+"""What Reserve hands to a task: variables and device nodes, and never mounts.
+
+A reservation's mounts would silently displace the task's own volumes.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from nomad_gpu.access.nodes import Claim, device_nodes
+from nomad_gpu.gpu.devices import Device
+from nomad_gpu.settings import Settings
+
+
+class Reservation(NamedTuple):
+    environment: dict[str, str]
+    device_nodes: list[str]
+
+
+def reservation(devices: Mapping[str, Device], settings: Settings) -> Reservation:
+    """`devices` is by Nomad's IDs, of which several may be replicas of one GPU."""
+    claims = list(dict.fromkeys(map(claim, devices.values())))
+    if not claims:
+        return Reservation({}, [])
+    uuids = ",".join(one.uuid for one in claims)
+    environment = {"NOMAD_GPU_UUIDS": uuids, "NVIDIA_VISIBLE_DEVICES": uuids}
+    if settings.cuda_visible_devices:
+        environment["CUDA_VISIBLE_DEVICES"] = uuids
+    return Reservation(environment, device_nodes(claims))
+
+
+def claim(device: Device) -> Claim:
+    part = device.part
+    instances = (part.gpu_instance, part.compute_instance) if part else ()
+    return Claim(device.uuid, device.gpu.minor, *instances)

@@ -1,0 +1,207 @@
+"""The running node: feeds `State` from the worker, stores it, and wakes those who watch it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from nomad_gpu.errors import Error
+from nomad_gpu.gpu.devices import Device
+from nomad_gpu.gpu.groups import Group
+from nomad_gpu.gpu.health import History
+from nomad_gpu.gpu.inventory import Inventory
+from nomad_gpu.node.signal import Signal
+from nomad_gpu.node.state import State
+from nomad_gpu.node.status import Mode, Release
+from nomad_gpu.node.store import Store
+from nomad_gpu.nvml import host
+from nomad_gpu.nvml.protocol import LONGEST_SAMPLE_PERIOD, Message, Plan, Report
+from nomad_gpu.nvml.supervisor import Supervisor
+from nomad_gpu.settings import Settings
+
+DISABLED = "the plugin is disabled; set enabled = true in its config block"
+RELEASED = "the driver was released by an operator; run `nomad-gpu resume`"
+ALL_IGNORED = "every GPU is in ignored_gpu_ids"
+
+_SHORTEST_PERIOD = 0.05
+_CLOSE_SECONDS = 20.0
+_IDLE_CHECK_SECONDS = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class Node:
+    """Lives on one event loop. Nothing here waits on NVML without a bound."""
+
+    def __init__(self, settings: Settings, store: Store | None) -> None:
+        self.settings = settings
+        self.store = store
+        self.release_order = Release()
+        self.state = State(settings, Inventory(), {}, {})
+        if store and settings.enabled:
+            self.release_order = store.load("release", Release, Release())
+            self.state = State(
+                settings,
+                store.load("inventory", Inventory, Inventory()),
+                store.load("faults", dict[str, History], {}),
+                store.load("reserved", dict[str, str], {}),
+            )
+        plan = Plan(
+            library=str(settings.nvml_library) if settings.nvml_library else None,
+            ignored=settings.ignored_gpu_ids,
+            scan_period=max(settings.fingerprint_period, _SHORTEST_PERIOD),
+        )
+        self.supervisor = Supervisor(plan, self._receive)
+        self.reasons = self.state.reasons()
+        self.discovered = asyncio.Event()  # the first look is over, however it went
+        self.changed = Signal()  # in anything that Nomad is told by Fingerprint
+        self.sampled = Signal()
+        self._orders = Signal()
+        self._published: tuple[tuple[Group, ...], Inventory] | None = None
+        self._refreshed = 0
+
+    @property
+    def mode(self) -> Mode:
+        modes: dict[str | None, Mode] = {
+            DISABLED: "disabled",
+            RELEASED: "released",
+            ALL_IGNORED: "all-ignored",
+            None: "serving" if self.state.scanned else "starting",
+        }
+        return modes.get(self.state.obstacle, "unavailable")
+
+    async def run(self) -> None:
+        if not self.settings.enabled:
+            self._stand_by(DISABLED)
+            return
+        while True:
+            if self.release_order.active:
+                await self._stay_released()
+            elif self.state.all_ignored:
+                await self._stay_closed()
+            else:
+                await self._watch()
+
+    def reserve(self, device_ids: Iterable[str]) -> dict[str, Device]:
+        if not self.settings.enabled:
+            raise Error(DISABLED)
+        found = self.state.reserve(device_ids)
+        self._save("reserved", self.state.reserved)
+        return found
+
+    def pace(self, interval: float) -> float:
+        """Sample often enough for stats at this interval, and return the period."""
+        period = min(max(interval, _SHORTEST_PERIOD), LONGEST_SAMPLE_PERIOD)
+        self.supervisor.replan(sample_period=period)
+        return period
+
+    async def refresh(self, patience: float) -> None:
+        """Have processes read as well, which sampling alone does not pay for."""
+        wanted = self.supervisor.plan.refresh + 1
+        self.supervisor.replan(refresh=wanted)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while self._refreshed < wanted and self.mode in ("starting", "serving"):
+                    await self.sampled.wait()
+
+    async def release(self, seconds: float | None) -> None:
+        """Returns when the driver is closed."""
+        if not self.settings.enabled:
+            return
+        self._order(Release(True, seconds and time.time() + seconds))
+        while self.release_order.active and self.mode != "released":
+            await self.sampled.wait(0.1)
+        if stuck := await self.supervisor.closed(_CLOSE_SECONDS):
+            raise Error(
+                f"the GPUs are withdrawn, but the driver is still open: process {stuck[0]} is "
+                "stuck in the kernel. Try again, or reboot"
+            )
+
+    def resume(self) -> None:
+        self._order(Release())
+
+    def reset_health(self, selector: str | None) -> list[Device]:
+        chosen = self.state.reset_health(selector)
+        log.info("an operator reset health", extra={"gpus": " ".join(d.uuid for d in chosen)})
+        self._publish()
+        return chosen
+
+    async def _watch(self) -> None:
+        if self.mode in ("released", "all-ignored"):
+            self.state.block(None)
+            self._publish()
+        async with asyncio.TaskGroup() as tasks:
+            supervising = tasks.create_task(self.supervisor.run())
+            while not (self.release_order.active or self.state.all_ignored):
+                await self._orders.wait()
+            supervising.cancel()
+
+    async def _stay_released(self) -> None:
+        self._stand_by(RELEASED)
+        while self.release_order.active:
+            until = self.release_order.until
+            if until and until <= time.time():
+                self.resume()
+            else:
+                await self._orders.wait(until and min(until - time.time(), _IDLE_CHECK_SECONDS))
+        log.info("resuming")
+
+    async def _stay_closed(self) -> None:
+        """Until a GPU is added or the driver is replaced, which the kernel shows for free."""
+        self._stand_by(ALL_IGNORED)
+        seen = host.driver_signature()
+        while not self.release_order.active:
+            await self._orders.wait(_IDLE_CHECK_SECONDS)
+            now = host.driver_signature()
+            if now != seen and now[1]:
+                return
+            seen = now
+
+    def _stand_by(self, reason: str) -> None:
+        log.info("the driver is left closed: %s", reason)
+        self.state.block(reason)
+        self._publish()
+        self.discovered.set()
+        self.sampled.notify()
+
+    def _order(self, release: Release) -> None:
+        self.release_order = release
+        self._save("release", release)
+        self._orders.notify()
+
+    def _receive(self, message: Message) -> None:
+        self.state.apply(message, time.monotonic())
+        self._publish()
+        if self.state.scanned or self.state.obstacle:
+            self.discovered.set()
+        if isinstance(message, Report):
+            self._refreshed = max(self._refreshed, message.refresh)
+            self.sampled.notify()
+            if message.scan and self.state.all_ignored:
+                self._orders.notify()
+
+    def _publish(self) -> None:
+        state, before = self.state, self.reasons
+        self.reasons = state.reasons()
+        if self.reasons != before or self._published != (state.groups, state.inventory):
+            self._published = state.groups, state.inventory
+            self.changed.notify()
+            self._log_changes(before)
+        self._save("inventory", state.inventory)
+        self._save("faults", state.histories)
+        self._save("reserved", state.reserved)
+
+    def _log_changes(self, before: dict[str, str]) -> None:
+        if not self.state.scanned:
+            return  # what holds for the whole node has had its one line
+        for uuid, reason in self.reasons.items():
+            if reason != before.get(uuid):
+                log.warning("GPU is unhealthy", extra={"gpu": uuid, "reason": reason})
+        offered = {device.uuid for device in self.state.offers.values()}
+        if healed := offered & before.keys() - self.reasons.keys():
+            log.info("GPUs are healthy", extra={"gpus": " ".join(sorted(healed))})
+
+    def _save(self, name: str, value: object) -> None:
+        if self.store:
+            self.store.save(name, value)

@@ -1,0 +1,80 @@
+"""Takes a `Status` from a node: the plugin's own, or one that is run just for the purpose."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+
+import nomad_gpu
+from nomad_gpu.gpu.attributes import attributes
+from nomad_gpu.gpu.devices import Device
+from nomad_gpu.gpu.groups import Group
+from nomad_gpu.gpu.records import Readings
+from nomad_gpu.gpu.sharing import device_ids
+from nomad_gpu.node.node import Node
+from nomad_gpu.node.status import DeviceStatus, GroupStatus, Status
+from nomad_gpu.settings import Settings
+
+
+def status(node: Node) -> Status:
+    state, now = node.state, time.monotonic()
+    gpus = state.inventory.gpus
+    identified = {gpu.index for gpu in gpus}
+    return Status(
+        version=nomad_gpu.__version__,
+        pid=os.getpid(),
+        mode=node.mode,
+        problem=state.obstacle,
+        config=dict(node.settings.written),
+        release=node.release_order,
+        inventory=state.inventory,
+        groups=tuple(_group(node, group) for group in state.groups),
+        devices=tuple(_device(node, g, d, now) for g in state.groups for d in g.devices),
+        unidentified={i: t.reason for i, t in state.troubles.items() if i not in identified},
+        xid_counts={gpu.uuid: dict(state.health(gpu).xid_counts) for gpu in gpus},
+        worker_restarts=node.supervisor.restarts,
+    )
+
+
+def survey(settings: Settings, patience: float) -> Status:
+    """Ask NVML directly, through a worker, and store nothing.
+
+    If the driver is slower than `patience`, the mode is still "starting".
+    """
+
+    async def look() -> Status:
+        node = Node(settings, store=None)
+        node.supervisor.replan(refresh=1)
+        running = asyncio.create_task(node.run())
+        with suppress(TimeoutError):
+            await asyncio.wait_for(node.discovered.wait(), patience)
+        found = status(node)
+        running.cancel()
+        await asyncio.wait([running])
+        await node.supervisor.closed(1)
+        return found
+
+    return asyncio.run(look())
+
+
+def _group(node: Node, group: Group) -> GroupStatus:
+    found = attributes(group, node.state.inventory.driver, node.reasons)
+    return GroupStatus(group.key, {key: attribute.value for key, attribute in found.items()})
+
+
+def _device(node: Node, group: Group, device: Device, now: float) -> DeviceStatus:
+    fresh = node.state.readings(device, now)
+    return DeviceStatus(
+        uuid=device.uuid,
+        gpu_uuid=device.gpu.uuid,
+        model=device.model,
+        pci_address=device.gpu.pci_address,
+        group=group.key,
+        ids=device_ids(device.uuid, group.replicas),
+        healthy=device.uuid not in node.reasons,
+        reason=node.reasons.get(device.uuid),
+        memory_bytes=device.own.memory_bytes,
+        power_limit_mw=device.gpu.power_limit_mw,
+        readings=fresh[0] if fresh else Readings(),
+        processes=node.state.processes(device, now),
+    )

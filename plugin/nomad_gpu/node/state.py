@@ -1,0 +1,222 @@
+"""All that is known about the node's GPUs, brought up to date one message at a time."""
+
+import logging
+from collections.abc import Iterable
+from itertools import combinations
+
+from msgspec.structs import replace
+
+from nomad_gpu.errors import Error
+from nomad_gpu.gpu import devices, groups, inventory, islands, records, selectors, topology
+from nomad_gpu.gpu.devices import Device
+from nomad_gpu.gpu.groups import Group
+from nomad_gpu.gpu.health import Health, History
+from nomad_gpu.gpu.inventory import Inventory
+from nomad_gpu.gpu.records import Event, Gpu, Process, Readings, Sample, Trouble
+from nomad_gpu.gpu.sharing import Sharing
+from nomad_gpu.nvml.protocol import Message, Report, Scan, Unavailable
+from nomad_gpu.settings import Settings
+
+FRESH_SECONDS = 5.0
+
+NOT_READ_YET = "the GPU has not been read yet; wait a moment"
+MISSING = Trouble("the driver no longer lists the GPU; look in dmesg, and reboot", True)
+MAYBE_IGNORED = "its PCI address is unknown, so ignored_gpu_ids may name it; list UUIDs there"
+REGROUPED = (
+    "its group or IDs changed after it was reserved, so Nomad could book it twice; "
+    "drain the node, then run `nomad-gpu reset-health`"
+)
+
+log = logging.getLogger(__name__)
+
+
+class State:
+    def __init__(
+        self,
+        settings: Settings,
+        known: Inventory,
+        histories: dict[str, History],
+        reserved: dict[str, str],
+    ) -> None:
+        self.settings = settings
+        self.inventory = known
+        self.reserved = reserved  # where each device was offered when it was reserved
+        self.obstacle: str | None = None  # why no GPU can be read
+        self.scanned = False
+        self.troubles: dict[int, Trouble] = {}
+        self.groups: tuple[Group, ...] = ()
+        self.offers: dict[str, Device] = {}
+        self._places: dict[str, str] = {}
+        self._health = {uuid: Health(history) for uuid, history in histories.items()}
+        self._present: set[str] = set()
+        self._samples: dict[str, Sample] = {}
+        self._processes: dict[str, Sample] = {}
+        self._said: set[tuple[object, ...]] = set()
+        self._arrange()
+
+    @property
+    def histories(self) -> dict[str, History]:
+        return {uuid: health.history for uuid, health in self._health.items()}
+
+    @property
+    def all_ignored(self) -> bool:
+        gpus, ignored = self.inventory.gpus, self.settings.ignored_gpu_ids
+        identified = self.scanned and self.troubles.keys() <= {gpu.index for gpu in gpus}
+        return identified and all(devices.wholly_ignored(gpu, ignored) for gpu in gpus)
+
+    def health(self, gpu: Gpu) -> Health:
+        if gpu.uuid not in self._health:
+            self._health[gpu.uuid] = Health(History())
+        return self._health[gpu.uuid]
+
+    def reasons(self) -> dict[str, str]:
+        """Why each unhealthy device is so, by UUID."""
+        every = (device for group in self.groups for device in group.devices)
+        return {device.uuid: why for device in every if (why := self._reason(device))}
+
+    def readings(self, device: Device, now: float) -> tuple[Readings, float] | None:
+        """The latest readings and their age, while they are fresh."""
+        sample = self._samples.get(device.gpu.uuid)
+        if sample and now - sample.taken < FRESH_SECONDS and device.uuid in sample.readings:
+            return sample.readings[device.uuid], now - sample.taken
+        return None
+
+    def processes(self, device: Device, now: float) -> tuple[Process, ...] | None:
+        sample = self._processes.get(device.gpu.uuid)
+        fresh = sample and self.readings(device, now) and now - sample.taken < 3 * FRESH_SECONDS
+        return sample.processes.get(device.uuid) if sample and fresh else None
+
+    def apply(self, message: Message, now: float) -> None:
+        if isinstance(message, Report):
+            self._report(message, now)
+        elif isinstance(message, Unavailable):
+            if message.reason != self.obstacle:
+                log.warning("no usable GPUs: %s", message.reason)
+            self.block(message.reason)
+        else:
+            self._event(message, now)
+
+    def block(self, reason: str | None) -> None:
+        """No GPU is being read, for this reason or for a moment."""
+        self.obstacle, self.scanned, self.troubles = reason, False, {}
+        self._samples.clear()
+
+    def reserve(self, device_ids: Iterable[str]) -> dict[str, Device]:
+        wanted = list(device_ids)
+        if unknown := [one for one in wanted if one not in self.offers]:
+            raise Error(
+                f"unknown device IDs {unknown}: this node does not offer them now; "
+                "`nomad-gpu list` shows what it has"
+            )
+        found = {one: self.offers[one] for one in wanted}
+        self.reserved = {d.uuid: self._places[d.uuid] for d in found.values()} | self.reserved
+        return found
+
+    def reset_health(self, selector: str | None) -> list[Device]:
+        """Take the operator's word that these devices, or all, are mended and drained."""
+        every = [device for group in self.groups for device in group.devices]
+        chosen = [device for device in every if not selector or device.named_by([selector])]
+        if not chosen:
+            raise Error(f"no GPU matches {selector or 'at all'}; `nomad-gpu list` shows them")
+        if selector and len({device.gpu.uuid for device in chosen}) > 1:
+            raise Error(f"{selector} matches several GPUs; give more of the UUID")
+        for device in chosen:
+            sample = self._samples.get(device.gpu.uuid)
+            self.health(device.gpu).clear_faults(device.part)
+            self.health(device.gpu).clear_conditions(sample.vitals if sample else None)
+        moved = {device.uuid for device in chosen if self._regrouped(device)}
+        self.reserved = {uuid: at for uuid, at in self.reserved.items() if uuid not in moved}
+        return chosen
+
+    def _reason(self, device: Device) -> str | None:
+        gpu = device.gpu
+        if reason := self.obstacle or self.health(gpu).reason(device.part):
+            return reason
+        if self._regrouped(device):
+            return REGROUPED
+        if not gpu.pci_address and any(map(selectors.pci_address, self.settings.ignored_gpu_ids)):
+            return MAYBE_IGNORED
+        return None if gpu.uuid in self._samples else NOT_READ_YET
+
+    def _regrouped(self, device: Device) -> bool:
+        return self.reserved.get(device.uuid) not in (None, self._places[device.uuid])
+
+    def _report(self, report: Report, now: float) -> None:
+        self.troubles = report.troubles
+        if report.scan:
+            self._scan(report.scan)
+        for gpu in self.inventory.gpus:
+            absent = self.scanned and gpu.uuid not in self._present
+            if trouble := report.troubles.get(gpu.index, MISSING if absent else None):
+                self.health(gpu).unreadable(trouble)
+                self._samples.pop(gpu.uuid, None)
+            elif sample := report.samples.get(gpu.uuid):
+                self._sample(gpu, sample, now)
+        for index in report.troubles.keys() - {gpu.index for gpu in self.inventory.gpus}:
+            reason = report.troubles[index].reason
+            self._warn_once("a GPU cannot be identified", gpu_index=index, reason=reason)
+
+    def _sample(self, gpu: Gpu, sample: Sample, now: float) -> None:
+        self._samples[gpu.uuid] = sample
+        if sample.processes:
+            self._processes[gpu.uuid] = sample
+        self.health(gpu).polled(gpu, sample.vitals, now)
+        if sample.vitals.remap_pending:
+            self._warn_once("a memory row will be remapped at the GPU's next reset", gpu=gpu.uuid)
+        if sample.vitals.ecc_uncorrected:
+            self._warn_once("the GPU has had uncorrected ECC errors", gpu=gpu.uuid)
+
+    def _scan(self, scan: Scan) -> None:
+        self.obstacle, self.scanned = None, True
+        self._present = {gpu.uuid for gpu in scan.gpus}
+        self.inventory = inventory.update(self.inventory, scan.driver, scan.gpus, self.reserved)
+        self._arrange()
+        for key in ("ignored_gpu_ids", "shared_gpu_ids"):
+            for entry in devices.unmatched(getattr(self.settings, key), self.inventory.gpus):
+                self._warn_once(f"an entry of {key} matches no GPU", entry=entry)
+        for gpu in self._in_use():
+            if gpu.mig and not gpu.slices:
+                self._warn_once("a GPU is in MIG mode but has no slices to offer", gpu=gpu.uuid)
+        pairs = combinations(self._in_use(), 2)
+        unknown = (f"{a.uuid}~{b.uuid}" for a, b in pairs if not topology.link(a, b).known)
+        if new := [pair for pair in unknown if self._first_time("link", pair)]:
+            log.warning("links are unknown, and not taken as close", extra={"pairs": " ".join(new)})
+
+    def _event(self, event: Event, now: float) -> None:
+        gpu = next((gpu for gpu in self.inventory.gpus if gpu.uuid == event.uuid), None)
+        health = self.health(gpu or Gpu(event.uuid, -1))
+        health.happened(event, now, self.settings.fatal_xids, self.settings.ignored_xids)
+        # At 1, 2, 4, 8...: a broken program can raise thousands.
+        if event.kind == records.EVENT_XID and health.xid_counts[event.data].bit_count() == 1:
+            details = {"gpu": event.uuid, "xid": event.data, "count": health.xid_counts[event.data]}
+            log.info("the driver reported an Xid", extra=details)
+
+    def _in_use(self) -> list[Gpu]:
+        ignored = self.settings.ignored_gpu_ids
+        return [gpu for gpu in self.inventory.gpus if not Device(gpu).named_by(ignored)]
+
+    def _arrange(self) -> None:
+        settings = self.settings
+        found = islands.assign(self.inventory.islands, self._in_use(), settings.island_by)
+        self.inventory = replace(self.inventory, islands=found)
+        self.groups = groups.arrange(
+            devices.devices(self.inventory.gpus, settings.ignored_gpu_ids),
+            found,
+            Sharing(settings.replicas, settings.shared_gpu_ids, settings.shared_type),
+            by_island=settings.group_by == "island",
+        )
+        self.offers = {k: v for group in self.groups for k, v in group.offers().items()}
+        self._places = {
+            device.uuid: f"{group.key} x{group.replicas}"
+            for group in self.groups
+            for device in group.devices
+        }
+
+    def _warn_once(self, message: str, **details: object) -> None:
+        if self._first_time(message, *details.values()):
+            log.warning(message, extra=details)
+
+    def _first_time(self, *key: object) -> bool:
+        new = key not in self._said
+        self._said.add(key)
+        return new

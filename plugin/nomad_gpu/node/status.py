@@ -1,0 +1,50 @@
+"""The node as the control socket, the commands and the metrics show it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from nomad_gpu.gpu.inventory import Inventory
+from nomad_gpu.gpu.records import Process, Readings
+
+Mode = Literal["starting", "serving", "unavailable", "disabled", "released", "all-ignored"]
+
+
+class Release(Struct, frozen=True):
+    active: bool = False
+    until: float | None = None  # in Unix time
+
+
+class DeviceStatus(Struct, frozen=True):
+    uuid: str
+    gpu_uuid: str  # the parent's, for a MIG slice
+    model: str
+    pci_address: str | None
+    group: str
+    ids: tuple[str, ...]
+    healthy: bool
+    reason: str | None
+    memory_bytes: int | None
+    power_limit_mw: int | None
+    readings: Readings
+    processes: tuple[Process, ...] | None
+
+
+class GroupStatus(Struct, frozen=True):
+    key: str
+    attributes: dict[str, str | int | float | bool]
+
+
+class Status(Struct, frozen=True):
+    version: str
+    pid: int
+    mode: Mode
+    problem: str | None  # why no GPU is being read
+    config: dict[str, object]  # the settings that were given, as written
+    release: Release
+    inventory: Inventory  # with ignored GPUs and MIG parents
+    groups: tuple[GroupStatus, ...]
+    devices: tuple[DeviceStatus, ...]
+    unidentified: dict[int, str]  # GPUs that never gave a UUID: the reason, by index
+    xid_counts: dict[str, dict[int, int]]  # by GPU UUID, since the plugin started
+    worker_restarts: int

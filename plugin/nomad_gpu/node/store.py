@@ -1,0 +1,129 @@
+"""The files in `state_dir`. They describe one boot, and no trouble with them stops the plugin."""
+
+import asyncio
+import logging
+import os
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from nomad_gpu.node.status import Release
+
+FORMAT = 1
+
+_T = TypeVar("_T")
+_RETRY_SECONDS = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class _Envelope(msgspec.Struct):
+    format: int
+    boot_id: str
+    data: msgspec.Raw
+
+
+def read(folder: Path, name: str, kind: type[_T]) -> _T | None:
+    """What was stored since boot, if anything. Raises OSError or ValueError."""
+    try:
+        envelope = msgspec.json.decode((folder / f"{name}.json").read_bytes(), type=_Envelope)
+        if envelope.format != FORMAT:
+            raise ValueError(f"it has format {envelope.format}, and this release reads {FORMAT}")
+        current = envelope.boot_id == _boot_id()
+        return msgspec.json.decode(envelope.data, type=kind) if current else None
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from None
+
+
+def released(folder: Path) -> bool:
+    """Whether a release is in force there, for commands that would open the driver themselves."""
+    with suppress(OSError, ValueError):
+        order = read(folder, "release", Release) or Release()
+        return order.active and (order.until is None or order.until > time.time())
+    return False
+
+
+class Store:
+    """Saving returns at once. `run` does the writing, in a thread, and retries what fails."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._wanted: dict[str, Any] = {}
+        self._written: dict[str, Any] = {}
+        self._changed = asyncio.Event()
+        self._writing = asyncio.Lock()
+        self._failing = False
+
+    def load(self, name: str, kind: type[_T], default: _T) -> _T:
+        value, path = None, self.folder / f"{name}.json"
+        try:
+            value = read(self.folder, name, kind)
+        except (OSError, ValueError) as error:
+            details = {"path": str(path), "error": str(error)}
+            with suppress(OSError):
+                details["kept_as"] = str(path.replace(path.with_suffix(".unreadable")))
+            log.error("cannot read a file in state_dir; going on without it", extra=details)
+        self._wanted[name] = self._written[name] = value = default if value is None else value
+        return value
+
+    def save(self, name: str, value: Any) -> None:
+        """The value must not be changed afterwards."""
+        if value != self._wanted.get(name):
+            self._wanted[name] = value
+            self._changed.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            while not await self.flush():  # noqa: ASYNC110
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def flush(self) -> bool:
+        """Write what is pending, and say whether all of it is on disk."""
+        async with self._writing:
+            try:
+                for name, value in list(self._wanted.items()):
+                    if value != self._written.get(name):
+                        await asyncio.to_thread(self._write, name, value)
+                        self._written[name] = value
+            except OSError as error:
+                if not self._failing:
+                    log.error(
+                        "cannot write to state_dir; GPUs are served, but a restart will forget "
+                        "faults and lost GPUs. Make it writable, or free space there",
+                        extra={"state_dir": str(self.folder), "error": str(error)},
+                    )
+                self._failing = True
+            else:
+                if self._failing:
+                    log.info("state_dir can be written again")
+                self._failing = False
+            return not self._failing
+
+    def _write(self, name: str, value: Any) -> None:
+        envelope = _Envelope(FORMAT, _boot_id(), msgspec.Raw(msgspec.json.encode(value)))
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for leftover in self.folder.glob(f".{name}.*.new"):  # of a plugin killed while writing
+            leftover.unlink(missing_ok=True)
+        descriptor, temporary = tempfile.mkstemp(".new", f".{name}.", self.folder)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(msgspec.json.encode(envelope) + b"\n")
+                file.flush()
+                os.fsync(descriptor)
+            Path(temporary).replace(self.folder / f"{name}.json")
+        finally:
+            Path(temporary).unlink(missing_ok=True)
+
+
+def _boot_id() -> str:
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""

@@ -1,0 +1,1 @@
+"""Nomad's side: the handshake, the gRPC services and the wire format."""

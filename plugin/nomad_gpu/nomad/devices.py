@@ -1,0 +1,95 @@
+"""The DevicePlugin service. Nomad takes a stream's end, or an error on it, as final."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from nomad_gpu.access.reservation import reservation
+from nomad_gpu.node import control, location
+from nomad_gpu.node.node import Node
+from nomad_gpu.node.store import Store
+from nomad_gpu.nomad import fingerprint, stats
+from nomad_gpu.nomad.proto import device_pb2 as pb
+from nomad_gpu.settings import Settings
+
+# Nomad's client waits for the first message. An empty one, though, fails the tasks that it is
+# restoring, so real discovery gets a few seconds.
+FIRST_MESSAGE_SECONDS = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class Devices:
+    """Starts the node when it is made, which only the launch that fingerprints does."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._store = Store(location.choose_state_dir(settings.state_dir))
+        self._node = Node(settings, self._store)
+        self._running = asyncio.create_task(self._run())
+
+    async def fingerprint(self) -> AsyncIterator[pb.FingerprintResponse]:
+        node, sent = self._node, None
+        await self._node.discovered.wait()
+        try:
+            while True:
+                state = node.state
+                message = fingerprint.message(state.groups, state.inventory.driver, node.reasons)
+                # Before 1.11.2 every message costs a Raft write, even one that changes nothing.
+                if message == sent:
+                    await node.changed.wait()
+                else:
+                    yield (sent := message)
+        except Exception:  # noqa: BLE001
+            await _start_over()
+
+    async def stats(self, interval: float) -> AsyncIterator[pb.StatsResponse]:
+        node, messages = self._node, stats.Messages(self._node.state)
+        period = node.pace(interval)
+        await self._node.discovered.wait()
+        while True:
+            sent = time.monotonic()
+            if node.state.groups:
+                yield messages.next()
+            if interval > period:
+                await asyncio.sleep(interval - period / 2)
+            # Each message follows a sample. Without one it still goes out, to retire old numbers.
+            await node.sampled.wait(max(period + 0.5, sent + interval - time.monotonic()))
+
+    async def reserve(self, device_ids: list[str]) -> pb.ReserveResponse:
+        await self._node.discovered.wait()
+        granted = reservation(self._node.reserve(device_ids), self._node.settings)
+        nodes = [
+            pb.DeviceSpec(task_path=path, host_path=path, permissions="rw")
+            for path in granted.device_nodes
+        ]
+        # Present even when empty, or the agent panics.
+        held = pb.ContainerReservation(envs=granted.environment, devices=nodes)
+        return pb.ReserveResponse(container_res=held)
+
+    async def close(self, patience: float) -> None:
+        self._running.cancel()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await asyncio.wait([self._running])
+                await self._store.flush()
+                await self._node.supervisor.closed(patience)
+
+    async def _run(self) -> None:
+        asyncio.get_running_loop().call_later(FIRST_MESSAGE_SECONDS, self._node.discovered.set)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._node.run())
+                tasks.create_task(self._store.run())
+                tasks.create_task(control.serve(self._node, self._store.folder))
+        except Exception:  # noqa: BLE001
+            await _start_over()
+
+
+async def _start_over() -> None:
+    """Nomad relaunches a plugin that dies, at once and without limit, so the pause is ours."""
+    log.exception("internal error; exiting so that Nomad starts a fresh plugin. Please report it")
+    await asyncio.sleep(5)
+    os._exit(1)

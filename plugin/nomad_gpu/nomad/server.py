@@ -1,0 +1,53 @@
+"""The plugin's life: listen, shake hands, and exit when told to or when the agent is gone."""
+
+import asyncio
+import os
+import shutil
+import signal
+import tempfile
+from typing import NoReturn
+
+import grpc
+
+from nomad_gpu.nomad import hclog
+from nomad_gpu.nomad.services import Services
+
+_PARENT_CHECK_SECONDS = 1.0
+_CLOSE_SECONDS = 0.5
+
+
+def run(parent: int) -> None:
+    hclog.install()
+    asyncio.run(_serve(parent))
+
+
+async def _serve(parent: int) -> NoReturn:
+    services, folder = Services(), _private_folder()
+    try:
+        server = grpc.aio.server(handlers=services.handlers())
+        server.add_insecure_port(f"unix:{folder}/plugin")
+        await server.start()
+        print(f"1|2|unix|{folder}/plugin|grpc|", flush=True)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, services.stopping.set)
+        _watch_parent(parent, services.stopping)
+        await services.stopping.wait()
+        await services.close(_CLOSE_SECONDS)
+        await asyncio.sleep(0.01)  # for the answer to Shutdown to leave
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    # Without ending the streams: after a SIGTERM, Nomad should see a death and relaunch.
+    os._exit(0)
+
+
+def _watch_parent(parent: int, stopping: asyncio.Event) -> None:
+    """Nothing stops the plugin of a killed agent. PR_SET_PDEATHSIG would follow a Go thread."""
+    if os.getppid() != parent:
+        stopping.set()
+    asyncio.get_running_loop().call_later(_PARENT_CHECK_SECONDS, _watch_parent, parent, stopping)
+
+
+def _private_folder() -> str:
+    """The socket is unauthenticated, and its path must fit an address and the handshake."""
+    base = os.environ.get("PLUGIN_UNIX_SOCKET_DIR") or tempfile.gettempdir()
+    usable = len(base) < 70 and base.isascii() and set(base).isdisjoint("|%?#\n")
+    return tempfile.mkdtemp(prefix="nomad-gpu-", dir=base if usable else "/tmp")
