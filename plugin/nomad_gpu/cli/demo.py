@@ -1,0 +1,110 @@
+"""Start a throw-away Nomad with the plugin, run a GPU job on it, and clean up.
+
+It uses this machine's GPUs if it has any, and simulated ones otherwise.
+"""
+
+import argparse
+import shutil
+import signal
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from nomad_gpu.errors import Error
+from nomad_gpu.node import client, location
+from nomad_gpu.node.report import survey
+from nomad_gpu.settings import Settings
+from nomad_gpu.sim import nomad_binary, profile
+from nomad_gpu.sim.agent import Agent
+from nomad_gpu.sim.machine import Machine
+from nomad_gpu.sim.sandbox import Sandbox
+
+_DEFAULT_PROFILE = "rtx2080"
+_JOB = """
+job "hello-gpu" {
+  type        = "batch"
+  datacenters = ["dc1"]
+
+  group "hello" {
+    task "hello" {
+      driver = "raw_exec"
+      config {
+        command = "/bin/sh"
+        args    = ["-c", "echo Hello from $NOMAD_GPU_UUIDS"]
+      }
+      resources {
+        device "nvidia/gpu" {}
+      }
+    }
+  }
+}
+"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--profile", help=f"simulate this machine: a file, or one of {', '.join(profile.names())}"
+    )
+    parser.add_argument("--keep", action="store_true", help="keep Nomad running until Ctrl-C")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    chosen = arguments.profile or _profile_if_needed()
+    spec = profile.load(chosen) if chosen else None
+    nomad = nomad_binary.find()
+    with ExitStack() as stack:
+        folder = Path(tempfile.mkdtemp(prefix="nomad-gpu-demo-"))
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        machine = Machine.create(folder / "machine", spec) if spec else None
+        _step(f"The GPUs are SIMULATED (profile {chosen})" if spec else "Using this machine's GPUs")
+        sandbox = stack.enter_context(Sandbox(machine, network=True))
+        agent = stack.enter_context(Agent(nomad, folder, sandbox))
+        _demonstrate(agent)
+        if arguments.keep:
+            _keep(agent)
+        _step("Cleaning up")
+    return 0
+
+
+def _profile_if_needed() -> str | None:
+    with suppress(Error):
+        running = client.ask(location.find_state_dir(), client.GetStatus()).status
+        if running.mode in ("disabled", "released"):
+            _step(f"Leaving this machine's driver closed: {running.problem}")
+            return _DEFAULT_PROFILE
+    own = survey(Settings(), patience=60)
+    if any(device.healthy for device in own.devices):
+        return None
+    _step(f"No usable GPU here: {own.problem or 'none is healthy'}")
+    return _DEFAULT_PROFILE
+
+
+def _demonstrate(agent: Agent) -> None:
+    _step(f"Starting a throw-away {agent.cli('version').splitlines()[0]}")
+    agent.add_plugin()
+    agent.start()
+    agent.wait_for(agent.device_groups, "the node's GPUs")
+    agent.wait_for(lambda: agent.api("client/stats")["DeviceStats"], "their stats")
+    _step("nomad node status -self -stats (the parts about devices)")
+    sections = agent.cli("node", "status", "-self", "-stats").split("\n\n")
+    print("\n\n".join(section for section in sections if section.startswith("Device")), end="\n\n")
+    _step('Running a job that asks for device "nvidia/gpu"')
+    job = agent.submit(_JOB)
+    output = agent.wait_for(
+        lambda: "".join(agent.output(one, "hello") for one in agent.allocations(job)), "the job"
+    )
+    print(output)
+
+
+def _keep(agent: Agent) -> None:
+    assert agent.process
+    inside = f"nsenter -t {agent.process.pid} -m -n --wd=. " if agent.sandbox.private else ""
+    _step("Nomad is still running; Ctrl-C stops it. From another terminal, try:")
+    print(f"{inside}{agent.nomad} node status -address={agent.address} -self")
+    print(f"nomad-gpu list --state-dir {agent.state_dir}", flush=True)
+    with suppress(KeyboardInterrupt):
+        signal.pause()
+
+
+def _step(text: str) -> None:
+    print(f"==> {text}", flush=True)

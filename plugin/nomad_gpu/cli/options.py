@@ -1,0 +1,26 @@
+"""Options that several subcommands share."""
+
+import argparse
+from pathlib import Path
+
+import msgspec
+
+from nomad_gpu.node import location
+
+
+def add_state_dir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--state-dir",
+        type=Path,
+        default=location.find_state_dir(),
+        metavar="DIR",
+        help="the plugin's state_dir (default: %(default)s)",
+    )
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value), indent=2).decode())

@@ -1,0 +1,37 @@
+"""Return a GPU to service after mending it, or after draining the node for a changed setting.
+
+This clears what the plugin remembers. A fault that the driver still reports stays.
+"""
+
+import argparse
+
+from nomad_gpu.cli import options, orders
+from nomad_gpu.gpu import selectors
+from nomad_gpu.node.client import ResetHealth
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument(
+        "gpu", nargs="?", type=_selector, metavar="GPU", help="UUID, UUID prefix or PCI address"
+    )
+    which.add_argument("--all", action="store_true", help="every GPU")
+    options.add_state_dir(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    reply = orders.give(arguments.state_dir, ResetHealth(arguments.gpu))
+    chosen = [device for device in reply.status.devices if device.uuid in reply.uuids]
+    for device in chosen:
+        print(
+            device.uuid, "is healthy" if device.healthy else f"is still unhealthy: {device.reason}"
+        )
+    return 0 if all(device.healthy for device in chosen) else 1
+
+
+def _selector(text: str) -> str:
+    if selector := selectors.parse(text.partition("::")[0]):  # a replica's ID will do
+        return selector
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is no UUID, UUID prefix or PCI address; a correct example: GPU-fef8089b"
+    )

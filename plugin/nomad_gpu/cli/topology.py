@@ -1,0 +1,105 @@
+"""Show how the GPUs are linked, their islands, and how a job asks for one."""
+
+import argparse
+import json
+from itertools import combinations
+
+from nomad_gpu.cli import options, source
+from nomad_gpu.gpu import topology
+from nomad_gpu.gpu.records import Gpu
+from nomad_gpu.node.status import GroupStatus, Status
+
+_LEGEND = {
+    "NV": "NV#   a bonded set of # NVLinks",
+    "PIX": "PIX   at most one PCIe switch",
+    "PXB": "PXB   several PCIe switches, but no host bridge",
+    "PHB": "PHB   one PCIe host bridge",
+    "NODE": "NODE  several host bridges, within a NUMA node",
+    "SYS": "SYS   across NUMA nodes",
+    topology.UNKNOWN: "?     unknown, and not taken as close",
+}
+_CONSTRAINT = """\
+  device {key} {{
+    count = {count}
+    constraint {{
+      attribute = "${{device.ids}}"
+      operator  = "set_contains"
+      value     = "${{device.attr.unique.island_0}}"
+    }}
+  }}"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_state_dir(parser)
+    options.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    status = source.status(arguments.state_dir)
+    source.require_gpus(status)
+    offered = {device.gpu_uuid for device in status.devices}
+    gpus = [gpu for gpu in status.inventory.gpus if gpu.uuid in offered]
+    if arguments.json:
+        options.print_json(_as_json(status, gpus))
+    else:
+        print(_matrix(gpus), _islands(status, gpus), *map(_advice, status.groups), sep="\n\n")
+    return 0
+
+
+def _members(status: Status, gpus: list[Gpu]) -> dict[int, list[Gpu]]:
+    numbered = enumerate(status.inventory.islands.members)
+    found = {number: [gpu for gpu in gpus if gpu.uuid in uuids] for number, uuids in numbered}
+    return {number: members for number, members in found.items() if members}
+
+
+def _as_json(status: Status, gpus: list[Gpu]) -> dict[str, object]:
+    links = ((a, b, topology.link(a, b)) for a, b in combinations(gpus, 2))
+    return {
+        "gpus": [
+            {key: getattr(gpu, key) for key in ("index", "uuid", "pci_address", "numa_node")}
+            for gpu in gpus
+        ],
+        "links": [
+            {"a": a.uuid, "b": b.uuid, "link": k.label if k.known else None, "nvswitch": k.nvswitch}
+            for a, b, k in links
+        ],
+        "island_by": status.inventory.islands.closeness.name.lower(),
+        "islands": [
+            {"number": number, "gpus": [gpu.uuid for gpu in members]}
+            for number, members in _members(status, gpus).items()
+        ],
+    }
+
+
+def _matrix(gpus: list[Gpu]) -> str:
+    rows = [["", *map(_name, gpus), "NUMA", "UUID"]]
+    for a in gpus:
+        links = ("X" if a is b else topology.link(a, b).label for b in gpus)
+        numa = "N/A" if a.numa_node is None else str(a.numa_node)
+        rows.append([_name(a), *links, numa, a.uuid[:12]])
+    table = ["".join(cell.ljust(6) for cell in row).rstrip() for row in rows]
+    used = {cell.rstrip("0123456789") for row in rows for cell in row}
+    legend = [f"  {line}" for label, line in _LEGEND.items() if label in used]
+    return "\n".join([*table, "", *legend]).rstrip()
+
+
+def _islands(status: Status, gpus: list[Gpu]) -> str:
+    lines = [f"Islands, by {status.inventory.islands.closeness.name.lower()}:"]
+    for number, members in _members(status, gpus).items():
+        lines.append(f"  {number}: {' '.join(map(_name, members))}")
+    return "\n".join(lines)
+
+
+def _advice(group: GroupStatus) -> str:
+    count, size = int(group.attributes["island_count"]), group.attributes["island_size"]
+    if count == 1:
+        return f"{group.key} lies within one island; jobs need no constraint."
+    key = json.dumps(group.key).replace("${", "$${").replace("%{", "%%{")
+    return (
+        f"To keep a job within one island (island_0 to island_{count - 1}, largest first):\n\n"
+        + _CONSTRAINT.format(key=key, count=size)
+    )
+
+
+def _name(gpu: Gpu) -> str:
+    return f"GPU{gpu.index}"
