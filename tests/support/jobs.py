@@ -1,0 +1,71 @@
+"""Jobs for a real agent."""
+
+import json
+import uuid
+
+ONE_GPU = 'device "nvidia/gpu" {}'
+
+
+def shell_job(script, device=ONE_GPU, *, driver="raw_exec", count=1):
+    command = json.dumps(script).replace("${", "$${")
+    return f"""
+    job "job-{uuid.uuid4().hex[:8]}" {{
+      type        = "batch"
+      datacenters = ["dc1"]
+      group "main" {{
+        count = {count}
+        restart {{ attempts = 0 }}
+        reschedule {{ attempts = 0 }}
+        ephemeral_disk {{ size = 20 }}
+        task "main" {{
+          driver = "{driver}"
+          config {{
+            command = "/bin/sh"
+            args    = ["-c", {command}]
+          }}
+          logs {{
+            max_files     = 1
+            max_file_size = 1
+          }}
+          resources {{
+            cpu    = 20
+            memory = 32
+            {device}
+          }}
+        }}
+      }}
+    }}"""
+
+
+def in_state(agent, job, *states):
+    return [one for one in agent.allocations(job) if one["ClientStatus"] in states]
+
+
+def run(agent, hcl, task="main"):
+    """The output of a job that is expected to succeed."""
+    job = agent.submit(hcl)
+    (allocation,) = agent.wait_for(lambda: in_state(agent, job, "complete", "failed"), "the job")
+    assert allocation["ClientStatus"] == "complete", allocation["TaskStates"]
+    return agent.wait_for(lambda: agent.output(allocation, task), "its output").strip()
+
+
+def wait_until_blocked(agent, job):
+    """Until the scheduler has given up on placing all of a job."""
+    agent.wait_for(
+        lambda: any(one["FailedTGAllocs"] for one in agent.api(f"job/{job}/evaluations")),
+        "placement to fail",
+    )
+
+
+def device_ids(agent, allocation):
+    tasks = agent.api(f"allocation/{allocation['ID']}")["AllocatedResources"]["Tasks"].values()
+    return [one for task in tasks for device in task["Devices"] for one in device["DeviceIDs"]]
+
+
+def health(agent):
+    """As the scheduler sees it: None or the reason, by device ID."""
+    return {
+        one["ID"]: None if one["Healthy"] else one["HealthDescription"]
+        for group in agent.device_groups()
+        for one in group["Instances"]
+    }

@@ -1,0 +1,21 @@
+import subprocess
+
+import psutil
+
+from nomad_gpu import executables
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def cli(*arguments, sandbox=None, **options):
+    """Runs `nomad-gpu`, on the sandbox's machine if one is given."""
+    command = [executables.find("nomad-gpu"), *map(str, arguments)]
+    options = {"capture_output": True, "text": True, "timeout": 200} | options
+    if sandbox:
+        return sandbox.run(subprocess.run, command, **options)
+    return subprocess.run(command, check=False, **options)
