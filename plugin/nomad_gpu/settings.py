@@ -75,6 +75,15 @@ def _device_type(text: str) -> str:
     return text
 
 
+def _address(text: str) -> tuple[str, int] | None:
+    if not text:
+        return None
+    match = re.fullmatch(r"(?:\[([0-9A-Za-z:.%]+)\]|([0-9A-Za-z.-]*)):([0-9]+)", text)
+    if not match:
+        raise ValueError("is not host:port")
+    return match[1] or match[2], _whole_number(match[3], 1, 65535, "has a port that is")
+
+
 @dataclass(frozen=True)
 class Settings:
     enabled: bool = _setting("bool", True, False, bool)
@@ -94,6 +103,7 @@ class Settings:
     replicas: int = _setting("number", 1, 4, _replicas)
     shared_gpu_ids: tuple[str, ...] = _setting("list(string)", [], ["GPU-fef8089b"], _gpu_ids)
     shared_type: str = _setting("string", "gpu", "gpu-shared", _device_type)
+    metrics_address: tuple[str, int] | None = _setting("string", "", "127.0.0.1:9445", _address)
 
     # Not a setting: the block that these came from, for `parse` in another process.
     written: Mapping[str, object] = field(default_factory=dict, compare=False)

@@ -1,30 +1,44 @@
 """Where a reporting command gets the node's status: the running plugin, or else NVML itself."""
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from nomad_gpu.errors import Error
-from nomad_gpu.node import client, store
+from nomad_gpu.node import client, report, store
 from nomad_gpu.node.status import Status
 from nomad_gpu.settings import Settings
 
 _PATIENCE = 60.0  # eight GPUs can take half of this to attach
 
 
-def status(state_dir: Path, *, processes: bool = False) -> Status:
-    try:
-        return client.ask(state_dir, client.GetStatus(processes)).status
-    except client.NotRunningError:
-        pass
-    if store.released(state_dir):
-        raise Error(
-            "the driver is released, and no plugin runs; start Nomad, then `nomad-gpu resume`"
-        )
-    from nomad_gpu.node.report import survey
+@contextmanager
+def opened(state_dir: Path, *, processes: bool = False) -> Iterator[Callable[[], Status]]:
+    """A function that takes a look. NVML stays open between looks, until a plugin appears."""
+    with ExitStack() as own_nvml:
+        direct: Callable[[], Status] | None = None
 
-    return survey(Settings(), _PATIENCE)
+        def look() -> Status:
+            nonlocal direct
+            try:
+                status = client.ask(state_dir, client.GetStatus(processes)).status
+            except client.NotRunningError:
+                if store.released(state_dir):
+                    raise Error(
+                        "the driver is released and no plugin runs; start the Nomad agent, "
+                        "then run `nomad-gpu resume`"
+                    ) from None
+                direct = direct or own_nvml.enter_context(report.surveying(Settings(), _PATIENCE))
+                return direct()
+            direct = None
+            own_nvml.close()
+            return status
+
+        yield look
 
 
 def require_gpus(found: Status) -> None:
     if not found.devices:
         slow = "the driver has not answered yet" if found.mode == "starting" else None
-        raise Error(f"no GPUs: {found.problem or slow or 'none can be offered; see the log'}")
+        why = found.problem or slow or next(iter(found.unidentified.values()), None)
+        raise Error(f"no GPUs: {why or 'those in MIG mode have no slices; create some'}")

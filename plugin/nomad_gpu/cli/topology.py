@@ -35,7 +35,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    status = source.status(arguments.state_dir)
+    with source.opened(arguments.state_dir) as look:
+        status = look()
     source.require_gpus(status)
     offered = {device.gpu_uuid for device in status.devices}
     gpus = [gpu for gpu in status.inventory.gpus if gpu.uuid in offered]

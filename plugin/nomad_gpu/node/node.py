@@ -11,6 +11,7 @@ from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.groups import Group
 from nomad_gpu.gpu.health import History
 from nomad_gpu.gpu.inventory import Inventory
+from nomad_gpu.gpu.records import Event
 from nomad_gpu.node.signal import Signal
 from nomad_gpu.node.state import State
 from nomad_gpu.node.status import Mode, Release
@@ -177,9 +178,10 @@ class Node:
             self.discovered.set()
         if isinstance(message, Report):
             self._refreshed = max(self._refreshed, message.refresh)
-            self.sampled.notify()
             if message.scan and self.state.all_ignored:
                 self._orders.notify()
+        if not isinstance(message, Event):
+            self.sampled.notify()
 
     def _publish(self) -> None:
         state, before = self.state, self.reasons

@@ -3,7 +3,8 @@
 import asyncio
 import os
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import nomad_gpu
 from nomad_gpu.gpu.attributes import attributes
@@ -41,20 +42,30 @@ def survey(settings: Settings, patience: float) -> Status:
 
     If the driver is slower than `patience`, the mode is still "starting".
     """
+    with surveying(settings, patience) as look:
+        return look()
+
+
+@contextmanager
+def surveying(settings: Settings, patience: float) -> Iterator[Callable[[], Status]]:
+    """As `survey`, for any number of looks through one worker."""
+    node = Node(settings, store=None)
 
     async def look() -> Status:
-        node = Node(settings, store=None)
-        node.supervisor.replan(refresh=1)
-        running = asyncio.create_task(node.run())
-        with suppress(TimeoutError):
-            await asyncio.wait_for(node.discovered.wait(), patience)
-        found = status(node)
+        await node.refresh(patience)
+        return status(node)
+
+    async def stop() -> None:
         running.cancel()
         await asyncio.wait([running])
         await node.supervisor.closed(1)
-        return found
 
-    return asyncio.run(look())
+    with asyncio.Runner() as runner:
+        running = runner.get_loop().create_task(node.run())
+        try:
+            yield lambda: runner.run(look())
+        finally:
+            runner.run(stop())
 
 
 def _group(node: Node, group: Group) -> GroupStatus:

@@ -84,6 +84,10 @@ class Devices:
                 tasks.create_task(self._node.run())
                 tasks.create_task(self._store.run())
                 tasks.create_task(control.serve(self._node, self._store.folder))
+                if address := self._node.settings.metrics_address:
+                    from nomad_gpu.node import exporter
+
+                    tasks.create_task(exporter.serve(self._node, *address))
         except Exception:  # noqa: BLE001
             await _start_over()
 

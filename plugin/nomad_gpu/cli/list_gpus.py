@@ -1,0 +1,122 @@
+"""Show each GPU or MIG slice: its health, its load, and the allocations that run on it.
+
+It asks the running plugin, or NVML itself if there is none.
+"""
+
+import argparse
+import sys
+import time
+from typing import Any
+
+import msgspec
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.padding import Padding
+from rich.text import Text
+
+from nomad_gpu.cli import options, source
+from nomad_gpu.gpu.records import MIB
+from nomad_gpu.node.allocations import memory_by_allocation
+from nomad_gpu.node.status import DeviceStatus, Status
+
+_WATCH_SECONDS = 2.0
+_HEADER = ("GPU", "MODEL", "HEALTH", "MEMORY MiB", "USE", "POWER", "TEMP", "ALLOC")
+_MODEL, _HEALTH = 1, 2
+_NUMBERS = range(3, 7)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--watch", action="store_true", help="keep it up to date until Ctrl-C")
+    options.add_state_dir(parser)
+    options.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
+    with source.opened(arguments.state_dir, processes=True) as look:
+        if not arguments.watch:
+            status = look()
+            if arguments.json:
+                options.print_json(_as_json(status))
+            elif status.devices:
+                console.print(_table(status, console.width))
+            source.require_gpus(status)
+            return 0
+        with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
+            while True:
+                if arguments.json:  # one object a line
+                    print(msgspec.json.encode(_as_json(look())).decode(), flush=True)
+                elif console.is_terminal:
+                    live.update(_table(look(), console.width), refresh=True)
+                else:
+                    console.print(_table(look(), console.width), "")
+                time.sleep(_WATCH_SECONDS)
+
+
+def _as_json(status: Status) -> dict[str, Any]:
+    return {
+        "mode": status.mode,
+        "problem": status.problem,
+        "driver": status.inventory.driver,
+        "gpus": [_device_json(device) for device in status.devices],
+        "unidentified": status.unidentified,
+    }
+
+
+def _device_json(device: DeviceStatus) -> dict[str, Any]:
+    used = memory_by_allocation(device.processes or ())
+    listed = [{"id": key, "memory_bytes": size} for key, size in used.items() if key]
+    known = device.processes is not None
+    return msgspec.structs.asdict(device) | {"allocations": listed if known else None}
+
+
+def _table(status: Status, width: int) -> RenderableType:
+    """Columns of words, with what would not fit in one on lines of its own."""
+    if not status.devices:
+        return Text(f"No GPUs: {status.problem or 'none yet'}")
+    rows = [_row(device) for device in status.devices]
+    widths = [max(len(row[n]) for row in (_HEADER, *rows)) for n in range(len(_HEADER))]
+    widths[-1] = 8  # one allocation; more wrap
+    spare = width - sum(widths) - (len(widths) - 1)
+    widths[_MODEL] = max(widths[_MODEL] + min(spare, 0), len(_HEADER[_MODEL]))
+    lines: list[RenderableType] = [_line(_HEADER, widths, width, "bold")]
+    for device, row in zip(status.devices, rows, strict=True):
+        lines.append(_line(row, widths, width, "green" if device.healthy else "bold red"))
+        if device.reason and device.reason != status.problem:
+            lines.append(Padding(Text(device.reason), (0, 0, 0, 2), expand=False))
+    lines += [Text(f"GPU {n} has no known UUID: {why}") for n, why in status.unidentified.items()]
+    if status.problem:
+        lines.append(Text(f"All are unhealthy: {status.problem}"))
+    return Group(*lines)
+
+
+def _line(cells: tuple[str, ...], widths: list[int], width: int, style: str) -> Text:
+    line = Text(style=style if cells is _HEADER else "")
+    for number, (cell, room) in enumerate(zip(cells[:-1], widths, strict=False)):
+        # A model's end tells more than its start: "...MIG 3g.20gb".
+        fitted = cell if len(cell) <= room else ".." + cell[2 - room :]
+        padded = fitted.rjust(room) if number in _NUMBERS else fitted.ljust(room)
+        line.append(f"{padded} ", style if number == _HEALTH else None)
+    fits = len(line) + len(cells[-1]) <= width
+    return line.append(cells[-1] if fits else cells[-1].replace(",", "\n" + " " * len(line)))
+
+
+def _row(device: DeviceStatus) -> tuple[str, ...]:
+    readings = device.readings
+    used = _amount(readings.memory_used_bytes, MIB)
+    owners = memory_by_allocation(device.processes or ())
+    allocations = ",".join(sorted(key[:8] if key else "other" for key in owners)) or "-"
+    return (
+        device.uuid[:12],
+        device.model.removeprefix("NVIDIA "),
+        "ok" if device.healthy else "out",
+        f"{used}/{_amount(device.memory_bytes, MIB)}",
+        _amount(readings.gpu_percent, 1, "%"),
+        _amount(readings.power_mw, 1000, "W"),
+        _amount(readings.temperature_c, 1, "C"),
+        "N/A" if device.processes is None else allocations,
+    )
+
+
+def _amount(value: int | None, divisor: int, unit: str = "") -> str:
+    return "N/A" if value is None else f"{value // divisor}{unit}"

@@ -1,0 +1,94 @@
+"""Serves /metrics. Scrapes run in threads of their own, and read only the latest snapshot."""
+
+import asyncio
+import logging
+import socket
+import socketserver
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from prometheus_client import CollectorRegistry, MetricsHandler
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from nomad_gpu.node import metrics, report
+from nomad_gpu.node.node import Node
+from nomad_gpu.node.status import Status
+
+_RETRY_SECONDS = 5.0
+_PROCESS_SECONDS = 10.0
+_MOST_CLIENTS = 16
+
+log = logging.getLogger(__name__)
+
+
+class _NodeCollector(Collector):
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._loop = asyncio.get_running_loop()
+
+    def collect(self) -> Iterable[Metric]:
+        return metrics.families(
+            asyncio.run_coroutine_threadsafe(self._status(), self._loop).result()
+        )
+
+    async def _status(self) -> Status:
+        return report.status(self._node)
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    """Idle clients may use up the scrapes' places for a while, but not the plugin's resources."""
+
+    allow_reuse_address = True
+    daemon_threads = True
+
+    def __init__(self, host: str, port: int, registry: CollectorRegistry) -> None:
+        found = socket.getaddrinfo(host or None, port, 0, socket.SOCK_STREAM, 0, socket.AI_PASSIVE)
+        self.address_family, *_, address = found[0]
+        self._places = threading.BoundedSemaphore(_MOST_CLIENTS)
+        handler = type("Handler", (MetricsHandler,), {"registry": registry, "timeout": 10})
+        super().__init__(address, handler)  # type: ignore[arg-type]
+        self.socket.setblocking(False)
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return self._places.acquire(blocking=False)
+
+    def process_request_thread(self, request: Any, client_address: Any) -> None:
+        try:
+            super().process_request_thread(request, client_address)
+        finally:
+            self._places.release()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        log.debug("a scrape failed", exc_info=True)
+
+
+async def serve(node: Node, host: str, port: int) -> None:
+    node.supervisor.replan(process_period=_PROCESS_SECONDS)
+    registry = CollectorRegistry()
+    registry.register(_NodeCollector(node))
+    loop = asyncio.get_running_loop()
+    with await _listen(host, port, registry) as server:
+        log.info("serving metrics", extra={"address": f"{host}:{port}"})
+        loop.add_reader(server, server.handle_request)
+        try:
+            await loop.create_future()
+        finally:
+            loop.remove_reader(server)
+
+
+async def _listen(host: str, port: int, registry: CollectorRegistry) -> _Server:
+    complained = False
+    while True:
+        try:
+            return await asyncio.to_thread(_Server, host, port, registry)  # a name lookup can block
+        except (OSError, UnicodeError) as error:
+            if not complained:
+                log.error(
+                    "cannot serve metrics, and will keep trying; free the port or change "
+                    "metrics_address",
+                    extra={"address": f"{host}:{port}", "error": str(error)},
+                )
+            complained = True
+        await asyncio.sleep(_RETRY_SECONDS)

@@ -1,0 +1,89 @@
+"""A `Status` as Prometheus metrics, in base units. What is unknown is absent."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from nomad_gpu.node.allocations import memory_by_allocation
+from nomad_gpu.node.status import DeviceStatus, Status
+
+_DEVICE = ["uuid", "gpu_uuid", "model"]
+
+# Name, field of `Readings`, divisor, help.
+_READINGS = (
+    ("memory_used_bytes", "memory_used_bytes", 1, "Memory in use."),
+    ("memory_total_bytes", "memory_total_bytes", 1, "Memory in all."),
+    ("bar1_used_bytes", "bar1_used_bytes", 1, "BAR1 memory in use."),
+    ("bar1_total_bytes", "bar1_total_bytes", 1, "BAR1 memory in all."),
+    ("power_watts", "power_mw", 1000, "Power drawn by the whole card."),
+    ("temperature_celsius", "temperature_c", 1, "Temperature of the die."),
+    ("utilization_ratio", "gpu_percent", 100, "Share of time that a kernel ran."),
+    ("memory_utilization_ratio", "memory_percent", 100, "Share of time that memory was busy."),
+    ("encoder_utilization_ratio", "encoder_percent", 100, "Load on the video encoder."),
+    ("decoder_utilization_ratio", "decoder_percent", 100, "Load on the video decoder."),
+)
+_ECC = {"l1": "ecc_l1", "l2": "ecc_l2", "memory": "ecc_memory"}
+
+
+def families(status: Status) -> Iterator[Metric]:
+    yield from _plugin(status)
+    yield from _health(status)
+    yield from _readings(status.devices)
+    memory = _gauge("allocation_memory_bytes", "Memory that an allocation holds.", "alloc_id")
+    for device in status.devices:
+        for allocation, size in memory_by_allocation(device.processes or ()).items():
+            if allocation and size is not None:
+                memory.add_metric([*_labels(device), allocation], size)
+    yield memory
+
+
+def _plugin(status: Status) -> Iterator[Metric]:
+    labels = ["version", "driver_version", "mode"]
+    info = GaugeMetricFamily("nomad_gpu_plugin_info", "Always 1.", labels=labels)
+    info.add_metric([status.version, status.inventory.driver.version or "", status.mode], 1)
+    yield info
+    yield CounterMetricFamily(
+        "nomad_gpu_worker_restarts", "Restarts of the NVML worker.", status.worker_restarts
+    )
+
+
+def _health(status: Status) -> Iterator[Metric]:
+    healthy = _gauge("healthy", "1 if the device takes new work.")
+    reasons = _gauge("unhealthy_info", "1 while the device is unhealthy.", "reason")
+    for device in status.devices:
+        healthy.add_metric(_labels(device), device.healthy)
+        if device.reason:
+            reasons.add_metric([*_labels(device), device.reason], 1)
+    xids = CounterMetricFamily("nomad_gpu_xid_errors", "Xids seen.", labels=["gpu_uuid", "xid"])
+    for uuid, counts in status.xid_counts.items():
+        for xid, count in counts.items():
+            xids.add_metric([uuid, str(xid)], count)
+    yield from (healthy, reasons, xids)
+
+
+def _readings(devices: tuple[DeviceStatus, ...]) -> Iterator[Metric]:
+    for name, field, divisor, description in _READINGS:
+        family = _gauge(name, description)
+        for device in devices:
+            if (value := getattr(device.readings, field)) is not None:
+                family.add_metric(_labels(device), value / divisor)
+        yield family
+    limit = _gauge("power_limit_watts", "Power limit of the whole card.")
+    ecc = CounterMetricFamily(
+        "nomad_gpu_ecc_corrected_errors", "Corrected ECC errors.", labels=[*_DEVICE, "location"]
+    )
+    for device in devices:
+        if device.power_limit_mw is not None:
+            limit.add_metric(_labels(device), device.power_limit_mw / 1000)
+        for location, field in _ECC.items():
+            if (count := getattr(device.readings, field)) is not None:
+                ecc.add_metric([*_labels(device), location], count)
+    yield from (limit, ecc)
+
+
+def _gauge(name: str, description: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"nomad_gpu_{name}", description, labels=[*_DEVICE, *labels])
+
+
+def _labels(device: DeviceStatus) -> list[str]:
+    return [device.uuid, device.gpu_uuid, device.model]
