@@ -93,6 +93,7 @@ class Settings:
     fingerprint_period: float = _setting("string", "1m", "30s", durations.parse)
     nvml_library: Path | None = _setting("string", "", "/usr/lib/libnvidia-ml.so.1", _optional_path)
     state_dir: Path = _setting("string", str(DEFAULT_STATE_DIR), "/srv/nomad-gpu", _path)
+    access: str = _setting("string", "toolkit", "guarded", _one_of("toolkit", "guarded"))
     cuda_visible_devices: bool = _setting("bool", False, True, bool)
     fatal_xids: frozenset[int] = _setting("list(number)", [], [63, 94], _xids)
     ignored_xids: frozenset[int] = _setting("list(number)", [], [109], _xids)

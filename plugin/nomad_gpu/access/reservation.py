@@ -6,6 +6,7 @@ A reservation's mounts would silently displace the task's own volumes.
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from nomad_gpu.access import grants
 from nomad_gpu.access.nodes import Claim, device_nodes
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.settings import Settings
@@ -16,13 +17,19 @@ class Reservation(NamedTuple):
     device_nodes: list[str]
 
 
-def reservation(devices: Mapping[str, Device], settings: Settings) -> Reservation:
+def reservation(
+    devices: Mapping[str, Device], settings: Settings, token: str | None = None
+) -> Reservation:
     """`devices` is by Nomad's IDs, of which several may be replicas of one GPU."""
     claims = list(dict.fromkeys(map(claim, devices.values())))
     if not claims:
         return Reservation({}, [])
     uuids = ",".join(one.uuid for one in claims)
-    environment = {"NOMAD_GPU_UUIDS": uuids, "NVIDIA_VISIBLE_DEVICES": uuids}
+    environment = {"NOMAD_GPU_UUIDS": uuids}
+    if token:
+        environment[grants.variable(token)] = token
+    else:
+        environment["NVIDIA_VISIBLE_DEVICES"] = uuids
     if settings.cuda_visible_devices:
         environment["CUDA_VISIBLE_DEVICES"] = uuids
     return Reservation(environment, device_nodes(claims))

@@ -91,6 +91,12 @@ class Node:
         self._save("reserved", self.state.reserved)
         return found
 
+    def withhold(self, reason: str | None) -> None:
+        """Make every GPU unhealthy for this reason, or stop doing so."""
+        if reason != self.state.withheld:
+            self.state.withheld = reason
+            self._publish()
+
     def pace(self, interval: float) -> float:
         """Sample often enough for stats at this interval, and return the period."""
         period = min(max(interval, _SHORTEST_PERIOD), LONGEST_SAMPLE_PERIOD)

@@ -42,6 +42,7 @@ class State:
         self.inventory = known
         self.reserved = reserved  # where each device was offered when it was reserved
         self.obstacle: str | None = None  # why no GPU can be read
+        self.withheld: str | None = None  # why no GPU can be reserved, however well it is
         self.scanned = False
         self.troubles: dict[int, Trouble] = {}
         self.groups: tuple[Group, ...] = ()
@@ -130,7 +131,7 @@ class State:
 
     def _reason(self, device: Device) -> str | None:
         gpu = device.gpu
-        if reason := self.obstacle or self.health(gpu).reason(device.part):
+        if reason := self.obstacle or self.health(gpu).reason(device.part) or self.withheld:
             return reason
         if self._regrouped(device):
             return REGROUPED

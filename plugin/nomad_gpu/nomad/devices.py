@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from nomad_gpu.access.reservation import reservation
 from nomad_gpu.node import control, location
+from nomad_gpu.node.grantor import Grantor
 from nomad_gpu.node.node import Node
 from nomad_gpu.node.store import Store
 from nomad_gpu.nomad import fingerprint, stats
@@ -26,8 +27,12 @@ class Devices:
     """Starts the node when it is made, which only the launch that fingerprints does."""
 
     def __init__(self, settings: Settings) -> None:
-        self._store = Store(location.choose_state_dir(settings.state_dir))
+        guarded = settings.enabled and settings.access == "guarded"
+        # The guard looks for grants in one place, so there is no falling back to another.
+        folder = settings.state_dir if guarded else location.choose_state_dir(settings.state_dir)
+        self._store = Store(folder)
         self._node = Node(settings, self._store)
+        self._grantor = Grantor(self._node, folder) if guarded else None
         self._running = asyncio.create_task(self._run())
 
     async def fingerprint(self) -> AsyncIterator[pb.FingerprintResponse]:
@@ -60,7 +65,9 @@ class Devices:
 
     async def reserve(self, device_ids: list[str]) -> pb.ReserveResponse:
         await self._node.discovered.wait()
-        granted = reservation(self._node.reserve(device_ids), self._node.settings)
+        found = self._node.reserve(device_ids)
+        token = await self._grantor.issue(found) if self._grantor and found else None
+        granted = reservation(found, self._node.settings, token)
         nodes = [
             pb.DeviceSpec(task_path=path, host_path=path, permissions="rw")
             for path in granted.device_nodes
@@ -83,6 +90,8 @@ class Devices:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._node.run())
                 tasks.create_task(self._store.run())
+                if self._grantor:
+                    tasks.create_task(self._grantor.run())
                 tasks.create_task(control.serve(self._node, self._store.folder))
                 if address := self._node.settings.metrics_address:
                     from nomad_gpu.node import exporter

@@ -1,0 +1,93 @@
+"""Grants: the plugin writes them in Reserve, and the guard reads them when a container starts.
+
+A grant names devices by ID, and outlives a reboot. The driver's numbers for them do not, so those
+are kept in a table of their own, which counts only in the boot that wrote it.
+"""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from nomad_gpu.access import GRANT_PREFIX, files
+from nomad_gpu.access.nodes import Claim
+
+FILE = "grants.json"
+
+_TOKEN_BYTES = 32
+# These reach NVIDIA's runtime, to which a comma, "all" or a CDI name would mean more GPUs.
+_UUID = re.compile("[A-Za-z0-9]+(-[A-Za-z0-9]+)+(/[0-9]+/[0-9]+)?")
+
+
+class Grants(NamedTuple):
+    device_ids: dict[str, list[str]]  # by the token's digest, so the file gives no token away
+    claims: dict[str, Claim]  # by device ID
+
+
+def new_token() -> str:
+    return os.urandom(_TOKEN_BYTES).hex()
+
+
+def is_token(text: str) -> bool:
+    return len(text) == 2 * _TOKEN_BYTES and set(text) <= set("0123456789abcdef")
+
+
+def digest(token: str) -> str:
+    return sha256(token.encode()).hexdigest()
+
+
+def variable(token: str) -> str:
+    """A name for each grant: of two `device` blocks that set one name, the last would win."""
+    return GRANT_PREFIX + digest(token)[:12].upper()
+
+
+def issue(grants: Grants, token: str, device_ids: Collection[str]) -> Grants:
+    """Nomad never says that a task has ended, but its booking a device again shows it.
+
+    Grants for IDs that are no longer offered go too, so there are never more grants than IDs.
+    """
+    untouched = grants.claims.keys() - set(device_ids)
+    kept = {key: held for key, held in grants.device_ids.items() if untouched.issuperset(held)}
+    return Grants(kept | {digest(token): sorted(device_ids)}, grants.claims)
+
+
+def load(state_dir: str) -> Grants:
+    """Raises OSError or ValueError."""
+    return decode(files.read(state_dir, FILE), _boot_id())
+
+
+def save(state_dir: str, grants: Grants) -> None:
+    content = {"grants": grants.device_ids, "boot_id": _boot_id(), "devices": grants.claims}
+    files.write(state_dir, FILE, content)
+
+
+def decode(content: Mapping[str, Any], boot_id: str) -> Grants:
+    """Trusts nothing: the guard is root, and the agent's user can write the file."""
+    device_ids, devices = content.get("grants"), content.get("devices")
+    if not (isinstance(device_ids, dict) and all(map(_are_ids, device_ids.values()))):
+        raise ValueError("its grants are malformed")
+    if not (isinstance(devices, dict) and all(map(_is_claim, devices.values()))):
+        raise ValueError("its devices are malformed")
+    current = devices if content.get("boot_id") == boot_id else {}
+    return Grants(device_ids, {key: Claim(*fields) for key, fields in current.items()})
+
+
+def _are_ids(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(one, str) for one in value)
+
+
+def _is_claim(value: object) -> bool:
+    if not isinstance(value, list) or len(value) != len(Claim._fields):
+        return False
+    uuid, *numbers = value
+    return (
+        isinstance(uuid, str)
+        and bool(_UUID.fullmatch(uuid))
+        and all(one is None or (type(one) is int and one >= 0) for one in numbers)
+    )
+
+
+def _boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:  # noqa: PTH123
+        return file.read().strip()

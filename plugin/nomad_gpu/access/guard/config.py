@@ -1,0 +1,85 @@
+"""The guard's settings, from runtime.json."""
+
+import json
+import os
+
+from nomad_gpu.errors import Error
+
+DEFAULT_FILE = "/etc/nomad-gpu/runtime.json"
+FILE_VARIABLE = "NOMAD_GPU_RUNTIME_CONFIG"
+KEYS = ("state_dir", "bindings_dir", "runtime", "nvidia_runtime", "privileged")
+
+# Podman runs some subcommands with no PATH at all.
+_USUAL_FOLDERS = (
+    *("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"),
+    "/run/current-system/sw/bin",
+)
+
+
+class Config:
+    """A mistake is kept in `problem` and not raised: every container on the host depends on this
+    program, and must still be able to start and stop."""
+
+    def __init__(self, written: dict[str, object], problem: str | None = None) -> None:
+        mistakes = {key: why for key, value in written.items() if (why := _mistake(key, value))}
+        values = {key: str(value) for key, value in written.items() if key not in mistakes}
+        self.problem = problem or "; ".join(mistakes.values()) or None
+        self.state_dir = values.get("state_dir", "/var/lib/nomad-gpu")
+        self.bindings_dir = values.get("bindings_dir", "/var/lib/nomad-gpu-runtime")
+        self.privileged = "refuse" if self.problem else values.get("privileged")
+        self._runtime = values.get("runtime")
+        self._nvidia_runtime = values.get("nvidia_runtime")
+
+    def runtime(self) -> str:
+        """By default in the order that NVIDIA's runtime tries, so that both choose the same."""
+        names = [self._runtime] if self._runtime else ["runc", "crun"]
+        for name in names:
+            if found := _find(name):
+                return found
+        raise Error(f'cannot find {" or ".join(names)}; install it, or set "runtime" in {path()}')
+
+    def nvidia_runtime(self) -> str | None:
+        found = _find(self._nvidia_runtime or "nvidia-container-runtime")
+        if self._nvidia_runtime and not found:
+            raise Error(f'cannot find {self._nvidia_runtime}; correct "nvidia_runtime" in {path()}')
+        return found
+
+
+def path() -> str:
+    return os.environ.get(FILE_VARIABLE) or DEFAULT_FILE
+
+
+def load() -> Config:
+    try:
+        with open(path(), "rb") as file:  # noqa: PTH123
+            written = json.loads(file.read())
+    except OSError as error:
+        optional = isinstance(error, FileNotFoundError) and path() == DEFAULT_FILE
+        return Config({}, None if optional else f"it cannot be read ({error.strerror})")
+    except (ValueError, RecursionError) as error:
+        return Config({}, f"it is not JSON ({error})")
+    return Config(written) if isinstance(written, dict) else Config({}, "it is not a JSON object")
+
+
+def _mistake(key: str, value: object) -> str | None:
+    if key not in KEYS:
+        return f"{json.dumps(key)} is not a key (they are {', '.join(KEYS)})"
+    text = value if isinstance(value, str) and value.isprintable() else ""
+    if key == "privileged":
+        valid, expected = text in ("allow", "refuse"), '"allow" or "refuse"'
+    elif key.endswith("_dir"):
+        valid, expected = text.startswith("/"), "an absolute path"
+    else:
+        valid = text.startswith("/") or (text != "" and "/" not in text)
+        expected = "an absolute path or a program's name"
+    return None if valid else f'"{key}" is {json.dumps(value)}, but must be {expected}'
+
+
+def _find(name: str) -> str | None:
+    # Never in the working directory, which is the container's bundle.
+    folders = [one for one in os.environ.get("PATH", "").split(":") if one.startswith("/")]
+    for folder in (*folders, *_USUAL_FOLDERS):
+        program = os.path.join(folder, name)  # noqa: PTH118
+        if os.path.isfile(program) and os.access(program, os.X_OK):  # noqa: PTH113
+            return program
+    return None

@@ -1,0 +1,135 @@
+"""Reads and edits the parts of an OCI configuration that can lead to a GPU. No I/O."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+Number = tuple[int, int]  # a character device's major and minor
+
+_VISIBLE = "NVIDIA_VISIBLE_DEVICES"
+# All the ways to ask NVIDIA's runtime or hook for a GPU, or for power over one.
+_REQUEST_VARIABLES = (
+    *(_VISIBLE, "NVIDIA_MIG_CONFIG_DEVICES", "NVIDIA_MIG_MONITOR_DEVICES"),
+    *("NVIDIA_IMEX_CHANNELS", "NVIDIA_NVSWITCH", "DOCKER_RESOURCE_"),
+)
+_REQUEST_ANNOTATION = re.compile(r"cdi\.k8s\.io/|nvidia\.com/[\w.-]+=")
+_MARKER_MOUNTS = "/var/run/nvidia-container-devices"
+
+
+class Devices(NamedTuple):
+    """A set of character devices: all with these majors, and these single ones."""
+
+    majors: set[int]
+    numbers: set[Number]
+
+    def overlap(self, major: int | None, minor: int | None) -> bool:
+        """None is a wildcard."""
+        if major in self.majors or (major is None and self.majors):
+            return True
+        return any(major in (None, one) and minor in (None, other) for one, other in self.numbers)
+
+
+class Route(NamedTuple):
+    """One way for the container to open a character device, or many."""
+
+    major: int | None
+    minor: int | None
+    description: str
+    within: list[Any]
+    entry: Any
+
+    def remove(self) -> None:
+        self.within.remove(self.entry)
+
+
+class Spec:
+    def __init__(self, document: dict[str, Any]) -> None:
+        self.document = document
+
+    @property
+    def mount_sources(self) -> list[str]:
+        sources = (mount.get("source") or "" for mount in self._get("mounts"))
+        return [source for source in sources if source.startswith("/")]
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return dict(entry.partition("=")[::2] for entry in self._get("process", "env"))
+
+    @property
+    def privileged(self) -> bool:
+        return "CAP_SYS_ADMIN" in self._get("process", "capabilities", "bounding")
+
+    def routes(self, mounted_devices: Mapping[str, Number]) -> Iterator[Route]:
+        """`mounted_devices` has those mount sources that are character devices."""
+        nodes = self._get("linux", "devices")
+        for node in nodes:
+            if node.get("type") in ("c", "u"):
+                major, minor = node.get("major", 0), node.get("minor", 0)
+                yield Route(major, minor, f"device {node.get('path')}", nodes, node)
+        mounts = self._get("mounts")
+        for mount in mounts:
+            if number := mounted_devices.get(mount.get("source")):
+                yield Route(*number, f"mount of {mount['source']}", mounts, mount)
+        rules = self._get("linux", "resources", "devices")
+        for rule in rules:
+            # Every container may make nodes. That is harmless without the right to open them.
+            if rule.get("allow") and rule.get("type") != "b" and rule.get("access") != "m":
+                major, minor = (_unless_wildcard(rule.get(key)) for key in ("major", "minor"))
+                numbers = ":".join("*" if one is None else str(one) for one in (major, minor))
+                yield Route(major, minor, f"cgroup rule for {numbers}", rules, rule)
+
+    def request_only(self, uuids: list[str]) -> None:
+        """Overrule whatever the job and its image ask of NVIDIA's runtime."""
+        before, listed = self.environment, ",".join(uuids)
+        wanted = {_VISIBLE: listed or "void"}  # left unset, it means "all" to old CUDA images
+        if uuids:
+            # Of several `device` blocks, Nomad has kept only the last one's values.
+            wanted["NOMAD_GPU_UUIDS"] = listed
+            if before.get("CUDA_VISIBLE_DEVICES", "") == before.get("NOMAD_GPU_UUIDS"):
+                wanted["CUDA_VISIBLE_DEVICES"] = listed
+        dropped = (*_REQUEST_VARIABLES, *(f"{name}=" for name in wanted))
+        env = self._make("process", "env")
+        env[:] = [entry for entry in env if not entry.startswith(dropped)]
+        env += (f"{name}={value}" for name, value in wanted.items())
+
+        mounts = self._get("mounts")
+        mounts[:] = [mount for mount in mounts if not _is_marker(mount)]
+        annotations = self.document.get("annotations") or {}
+        for key, value in list(annotations.items()):
+            if _REQUEST_ANNOTATION.search(f"{key} {value}"):
+                del annotations[key]
+
+    def add_devices(self, numbers: Mapping[str, Number]) -> None:
+        """Named in the spec, a device also survives systemd's rewriting of the cgroup."""
+        for path, (major, minor) in numbers.items():
+            device = {"type": "c", "major": major, "minor": minor}
+            nodes = self._make("linux", "devices")
+            nodes[:] = [node for node in nodes if node.get("path") != path]
+            nodes.append(device | {"path": path, "fileMode": 0o666, "uid": 0, "gid": 0})
+            rules = self._make("linux", "resources", "devices")
+            if (rule := device | {"allow": True, "access": "rw"}) not in rules:
+                rules.append(rule)
+
+    def _get(self, *keys: str) -> list[Any]:
+        value: Any = self.document
+        for key in keys:
+            value = (value or {}).get(key)
+        return [] if value is None else value
+
+    def _make(self, *keys: str) -> list[Any]:
+        value: Any = self.document
+        for key in keys:
+            if value.get(key) is None:
+                value[key] = [] if key == keys[-1] else {}
+            value = value[key]
+        return self._get(*keys)
+
+
+def _unless_wildcard(number: int | None) -> int | None:
+    return None if number is None or number < 0 else number
+
+
+def _is_marker(mount: Mapping[str, Any]) -> bool:
+    destination = posixpath.normpath("/" + mount.get("destination", "").lstrip("/"))
+    return bool(destination.startswith(_MARKER_MOUNTS))
