@@ -1,0 +1,100 @@
+"""A simulated GPU host with the guard's settings, NVIDIA's stand-in and a syslog of its own."""
+
+import json
+import os
+import socket
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from nomad_gpu.sim import driver_files
+from tests.guard import engines
+from tests.support.prerequisites import need, need_command, need_root
+
+COMMON = {"/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"}
+
+
+class Report(NamedTuple):
+    opens: set  # the host's paths for the numbers that the container could open, through mknod
+    nodes: set  # those that it was given, and could open
+    env: dict
+
+
+class Host:
+    def __init__(self, sandbox, folder, state_dir):
+        need_root()
+        need_command("runc")
+        need_command("busybox")
+        self.sandbox, self.folder, self.machine = sandbox, folder, sandbox.machine
+        engines.isolate(sandbox)
+        self.minors = {
+            part.uuid: gpu.minor for gpu in self.machine.spec.gpus for part in (gpu, *gpu.slices)
+        }
+        self.gpus = {f"/dev/nvidia{minor}" for minor in self.minors.values()}
+        self.paths = {}
+        for name in driver_files.device_nodes(self.machine.spec, driver_files.NVIDIA_MAJOR):
+            self.watch(f"/dev/{name}")
+        need(len(self.paths) > 1, "the right to make device nodes")
+        self.toolkit = self._install_toolkit()
+        self.settings = {
+            "state_dir": state_dir,
+            "bindings_dir": folder / "bindings",
+            "nvidia_runtime": self.toolkit,
+        }
+        self.configure()
+        self.syslog = []
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        sandbox.run(self._listener.bind, "/dev/log")
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def configure(self, **changes):
+        engines.configure_guard(self.sandbox, self.settings | changes)
+
+    def watch(self, path):
+        """Have the probe try this node's number too."""
+        number = self.sandbox.run(os.stat, path).st_rdev
+        self.paths[f"{os.major(number)}:{os.minor(number)}"] = path
+
+    def number(self, path):
+        return next(number for number, one in self.paths.items() if one == path)
+
+    @property
+    def probe(self):
+        """The value of PROBE for probe.sh."""
+        return " ".join(self.paths)
+
+    def nodes_for(self, *uuids):
+        return COMMON | {f"/dev/nvidia{self.minors[uuid]}" for uuid in uuids}
+
+    def report(self, output):
+        lines = [line.partition(" ")[::2] for line in output.splitlines()]
+        assert ("end", "") in lines, output
+        assert "unclear" not in dict(lines), output
+        return Report(
+            {self.paths[value] for kind, value in lines if kind == "opens"},
+            {value for kind, value in lines if kind == "node"},
+            dict(value.split("=", 1) for kind, value in lines if kind == "env"),
+        )
+
+    def _install_toolkit(self):
+        table, program = self.folder / "minors.json", self.folder / "toolkit"
+        table.write_text(json.dumps(self.minors))
+        script = Path(__file__).with_name("toolkit_stand_in.py")
+        program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -IS "{script}" "{table}" "$@"\n')
+        program.chmod(0o755)
+        return program
+
+    def _listen(self):
+        with suppress(OSError):
+            while line := self._listener.recv(65536):
+                self.syslog.append(line.decode())
+
+
+def grants_in(env):
+    return {name: token for name, token in env.items() if name.startswith("NOMAD_GPU_GRANT_")}

@@ -1,0 +1,282 @@
+"""The guard under real Nomad and a real Docker daemon. Each test shares them among its jobs."""
+
+import json
+import uuid
+
+import pytest
+from msgspec.structs import replace
+
+from tests.guard import engines
+from tests.guard.engines import CUDA_IMAGE, IMAGE
+from tests.guard.host import Host, grants_in
+from tests.support import jobs
+from tests.support.prerequisites import need_command
+
+pytestmark = pytest.mark.timeout(600)
+
+PATIENCE = 180
+EVERY_GPU = 'env { NVIDIA_VISIBLE_DEVICES = "all" }'
+TEMPLATE = """template {
+  data        = "NVIDIA_VISIBLE_DEVICES=all"
+  destination = "local/env"
+  env         = true
+}"""
+SYS_ADMIN = 'cap_add = ["sys_admin"]'
+UNRESERVED = 'has not reserved; remove that from the job, and add `device \\"nvidia/gpu\\" {}`'
+
+
+class Cluster:
+    def __init__(self, agent, host, docker):
+        self.agent, self.host, self.docker = agent, host, docker
+
+    def submit(self, gpus=0, *, image=IMAGE, config="", task="", group="", stay=False, count=1):
+        """`gpus` is the number of `device` blocks."""
+        script = (
+            "sh /probe.sh >/local/new; cat /data/file >>/local/new; mv /local/new /local/report"
+        )
+        script = script.replace("/local", "$NOMAD_TASK_DIR") + ("; exec sleep 600" if stay else "")
+        blocks = "\n".join([jobs.ONE_GPU] * gpus)
+        return self.agent.submit(f"""
+        job "job-{uuid.uuid4().hex[:8]}" {{
+          type = "batch"
+          group "main" {{
+            count = {count}
+            restart {{ attempts = 0 }}
+            reschedule {{ attempts = 0 }}
+            ephemeral_disk {{ size = 20 }}
+            {group}
+            task "main" {{
+              driver       = "docker"
+              kill_signal  = "SIGKILL"
+              config {{
+                image        = "{image}"
+                network_mode = "none"
+                command      = "env"
+                args         = ["PROBE={self.host.probe}", "sh", "-c", "{script}"]
+                {config}
+              }}
+              logs {{
+                disabled      = true
+                max_files     = 1
+                max_file_size = 1
+              }}
+              resources {{
+                cpu    = 100
+                memory = 64
+                {blocks}
+              }}
+              {task}
+            }}
+          }}
+        }}""")
+
+    def allocation(self, job):
+        return self.agent.wait_for(lambda: self.agent.allocations(job), "placement", PATIENCE)[0]
+
+    def folder(self, allocation):
+        return self.agent.folder / "data/alloc" / allocation["ID"]
+
+    def report(self, job, allocation=None):
+        allocation = allocation or self.allocation(job)
+        file = self.folder(allocation) / "main/local/report"
+        self.agent.wait_for(
+            lambda: file.exists() or jobs.in_state(self.agent, job, "failed"), "a report", PATIENCE
+        )
+        assert file.exists(), self.refusal(job)
+        return self.host.report(file.read_text())
+
+    def restart(self, job):
+        allocation = self.allocation(job)
+        (self.folder(allocation) / "main/local/report").unlink()
+        self.agent.wait_for(
+            lambda: self.agent.api(f"client/allocation/{allocation['ID']}/restart", "POST", {}),
+            "the restart to be accepted",
+        )
+
+    def refusal(self, job):
+        """The events of a task that is expected not to start."""
+        (ended, *_) = self.agent.wait_for(
+            lambda: jobs.in_state(self.agent, job, "failed", "complete"), "the end", PATIENCE
+        )
+        assert ended["ClientStatus"] == "failed"
+        events = ended["TaskStates"]["main"]["Events"]
+        return json.dumps([event["DisplayMessage"] for event in events])
+
+    def reserved(self, job):
+        return jobs.device_ids(self.agent, self.allocation(job))
+
+    def assert_has_only_its_own(self, job):
+        report, own = self.report(job), self.reserved(job)
+        assert report.opens == report.nodes == self.host.nodes_for(*own)
+        for name in ("NOMAD_GPU_UUIDS", "TOOLKIT_WAS_ASKED_FOR"):
+            assert sorted(report.env[name].split(",")) == sorted(own)
+        return report
+
+
+@pytest.fixture
+def new_cluster(cleanup, new_agent, new_folder):
+    def start(machine, *, guarded=True, dev=True, docker_config="", client=""):
+        need_command("dockerd")
+        agent = new_agent(machine, files=True, dev=dev)
+        host = Host(agent.sandbox, new_folder(), agent.state_dir)
+        cleanup.callback(host.close)
+        agent.add_plugin()
+        daemon = {"runtimes": {"nvidia": {"path": str(host.toolkit)}}}
+        if guarded:
+            daemon = json.loads(engines.example("daemon.json"))
+            lines = engines.example("agent.hcl")
+            lines = lines.replace("access =", f'state_dir = "{agent.state_dir}"\naccess =')
+            lines = lines.replace("allow_runtimes =", f"{docker_config}\nallow_runtimes =")
+            (agent.config_dir / "gpu.hcl").write_text(f"{lines}\nclient {{\n{client}\n}}\n")
+        docker = cleanup.enter_context(engines.Docker(agent.sandbox, agent.folder, daemon))
+        cleanup.push(agent)  # its tasks must stop while Docker is still there
+        agent.start()
+        agent.wait_for(agent.device_groups, "GPUs")
+        agent.wait_for(lambda: agent.node()["Drivers"]["docker"]["Healthy"], "Docker")
+        return Cluster(agent, host, docker)
+
+    return start
+
+
+def device(path, inside=None):
+    return f'devices = [{{ host_path = "{path}", container_path = "{inside or path}" }}]'
+
+
+def env(variables):
+    return "env {\n" + "".join(f'{name} = "{value}"\n' for name, value in variables.items()) + "}"
+
+
+def test_without_the_guard_any_job_takes_any_gpu(new_cluster):
+    cluster = new_cluster("nvlink-pairs-4", guarded=False)
+    by_image = cluster.submit(image=CUDA_IMAGE, config='runtime = "nvidia"')
+    by_env = cluster.submit(config='runtime = "nvidia"', task=EVERY_GPU)
+    by_template = cluster.submit(1, task=TEMPLATE)
+    by_device = cluster.submit(config=device("/dev/nvidia2"))
+    modest = cluster.submit()
+    for job in (by_image, by_env, by_template):
+        assert cluster.report(job).opens >= cluster.host.gpus
+    assert cluster.report(by_device).opens == {"/dev/nvidia2"}
+    assert cluster.report(modest).opens == set()
+
+
+def test_no_gpu_is_gained_by_asking(new_cluster):
+    cluster = new_cluster("dual-socket-8", docker_config='allow_caps = ["mknod", "sys_admin"]')
+    host, nvidia = cluster.host, 'runtime = "nvidia"'
+    owner = cluster.submit(1, stay=True)
+    token = grants_in(cluster.assert_has_only_its_own(owner).env)
+    assert len(token) == 1
+    theirs = f"/dev/nvidia{host.minors[cluster.reserved(owner)[0]]}"
+    alias = host.folder / "innocent"
+    alias.symlink_to(theirs)
+    posing = f"local/{cluster.allocation(owner)['ID']}"
+    disguise = f"""volumes = [
+      "{posing}/alloc:/alloc", "{posing}/main/local:/local", "{posing}/main/secrets:/secrets"
+    ]"""
+    moved = {"NOMAD_ALLOC_DIR": "/a", "NOMAD_TASK_DIR": "/b", "NOMAD_SECRETS_DIR": "/c"}
+    moved |= {"NOMAD_ALLOC_ID": cluster.allocation(owner)["ID"], "NVIDIA_VISIBLE_DEVICES": "all"}
+
+    with_their_own = [
+        cluster.submit(2),
+        cluster.submit(1, image=CUDA_IMAGE, config=nvidia, task=TEMPLATE),
+        cluster.submit(1, task=env(token | {"DOCKER_RESOURCE_GPU": "all"})),
+    ]
+    with_none = {
+        "env": cluster.submit(config=nvidia, task=EVERY_GPU),
+        "image": cluster.submit(image=CUDA_IMAGE, config=nvidia),
+        "template": cluster.submit(config=nvidia, task=TEMPLATE),
+        "made-up token": cluster.submit(task=env({"NOMAD_GPU_GRANT_0": "0" * 64})),
+        "copied token": cluster.submit(task=env(token)),
+        "as no task": cluster.submit(config=nvidia, task=env(moved)),
+        "as the owner": cluster.submit(config=disguise, task=env(token | moved)),
+        "ambiguous, though it reserved": cluster.submit(1, config=disguise, task=env(moved)),
+    }
+    refused = {
+        cluster.submit(config=device(theirs)): UNRESERVED,
+        cluster.submit(1, config=device(alias, "/dev/innocent")): UNRESERVED,
+        cluster.submit(config='runtime = "runc"'): 'runtime \\"runc\\" is not allowed',
+    }
+    privileged = cluster.submit(config=f"{SYS_ADMIN}\n{nvidia}", task=EVERY_GPU)
+
+    for job in with_their_own:
+        cluster.assert_has_only_its_own(job)
+    assert len(cluster.reserved(with_their_own[0])) == 2
+    for way, job in with_none.items():
+        report = cluster.report(job)
+        assert (report.opens, report.env["NVIDIA_VISIBLE_DEVICES"]) == (set(), "void"), way
+    for job, message in refused.items():
+        assert message in cluster.refusal(job)
+    assert cluster.report(privileged).opens >= host.gpus
+    noted = f"allocation {cluster.allocation(privileged)['ID']}: the task is privileged"
+    assert any(noted in line for line in host.syslog)
+
+    # Containers from outside Nomad get what they got before, even with no state_dir to look at.
+    host.configure(state_dir="/nonexistent", privileged="refuse")
+    probe = ["sh", "/probe.sh"], [f"PROBE={host.probe}", "NVIDIA_VISIBLE_DEVICES=all"]
+    plain = host.report(cluster.docker.run(*probe))
+    assert (plain.opens, plain.env["NVIDIA_VISIBLE_DEVICES"]) == (set(), "all")
+    assert host.report(cluster.docker.run(*probe, Runtime="nvidia")).opens == host.gpus
+
+    needy, modest = cluster.submit(1), cluster.submit(image=CUDA_IMAGE)
+    privileged = cluster.submit(config=SYS_ADMIN)
+    assert "cannot read /nonexistent/grants.json" in cluster.refusal(needy)
+    assert cluster.report(modest).opens == set()
+    assert "a privileged task (CAP_SYS_ADMIN)" in cluster.refusal(privileged)
+
+
+def test_a_grant_lasts_until_its_gpu_is_reserved_again(new_cluster, new_folder):
+    volume = new_folder()
+    (volume / "file").write_text("env FROM_THE_VOLUME=yes\n")
+    client = f'host_volume "data" {{ path = "{volume}" }}'
+    cluster = new_cluster("rtx2080", dev=False, client=client)
+    agent = cluster.agent
+    first = cluster.submit(
+        1,
+        group='volume "data" {\ntype = "host"\nsource = "data"\n}',
+        task='volume_mount {\nvolume = "data"\ndestination = "/data"\n}',
+        stay=True,
+    )
+    before = cluster.assert_has_only_its_own(first)
+    assert before.env["FROM_THE_VOLUME"] == "yes"
+
+    # From here on Nomad leaves the device nodes out, so only the guard can supply them.
+    agent.wait_for(lambda: jobs.in_state(agent, first, "running"), "the task")
+    agent.stop()
+    agent.start()
+    cluster.restart(first)
+    after = cluster.assert_has_only_its_own(first)
+    assert after.env["FROM_THE_VOLUME"] == "yes"
+    assert after.env["HOSTNAME"] != before.env["HOSTNAME"]
+
+    agent.api(f"job/{first}", "DELETE")
+    cluster.assert_has_only_its_own(cluster.submit(1))
+    # With the bindings gone, only its revocation stands between the old token and the GPU.
+    (cluster.host.settings["bindings_dir"] / "bindings.json").unlink()
+    assert cluster.report(cluster.submit(task=env(grants_in(before.env)))).opens == set()
+
+
+def test_twenty_tasks_starting_at_once_each_get_their_own(new_cluster, simulate):
+    machine = simulate("rtx2080")
+    with machine.edit() as spec:
+        spec.gpus = [
+            replace(
+                spec.gpus[0],
+                uuid=f"GPU-{uuid.UUID(int=number + 1)}",
+                minor=(number * 7) % 20,
+                pci_address=f"0000:{number + 1:02x}:00.0",
+            )
+            for number in range(20)
+        ]
+    cluster = new_cluster(machine)
+    job = cluster.submit(1, image=CUDA_IMAGE, count=20, stay=True)
+    agent = cluster.agent
+    agent.wait_for(lambda: len(agent.allocations(job)) == 20, "placement", PATIENCE)
+    opened = set()
+    for allocation in agent.allocations(job):
+        report = cluster.report(job, allocation)
+        assert report.opens == cluster.host.nodes_for(*jobs.device_ids(agent, allocation))
+        opened |= report.opens
+    assert opened >= cluster.host.gpus
+    bindings = json.loads((cluster.host.settings["bindings_dir"] / "bindings.json").read_text())
+    assert sorted(bindings["allocations"].values()) == sorted(
+        a["ID"] for a in agent.allocations(job)
+    )

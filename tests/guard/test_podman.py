@@ -1,0 +1,169 @@
+"""The guard under real Podman, with the mounts and variables that Nomad's Podman driver passes."""
+
+import json
+import os
+import stat
+import uuid
+from pathlib import Path
+
+import pytest
+
+from tests.guard import engines
+from tests.guard.engines import CUDA_IMAGE, IMAGE
+from tests.guard.host import COMMON, Host
+from tests.support.prerequisites import need_command
+
+UNRESERVED = "reaches an NVIDIA device that it has not reserved"
+WAYS_TO_ASK = [
+    "--env=NVIDIA_VISIBLE_DEVICES=all",
+    "--annotation=cdi.k8s.io/gpus=nvidia.com/gpu=all",
+    "--volume=/dev/null:/var/run/nvidia-container-devices/all",
+]
+
+
+class Node:
+    def __init__(self, plugin, host, podman):
+        self.plugin, self.host, self.podman = plugin, host, podman
+
+    def allocation(self):
+        """Options that make a container a task of a new allocation."""
+        folder = self.host.folder / "alloc" / str(uuid.uuid4())
+        options = []
+        for name in ("alloc", "main/local", "main/secrets"):
+            (folder / name).mkdir(parents=True)
+            options.append(f"--volume={folder / name}:/{Path(name).name}")
+        return options
+
+    def reserve(self, *ids):
+        """The driver passes a reservation's variables on, and ignores its devices."""
+        return [f"--env={name}={value}" for name, value in self.plugin.reserve(*ids).envs.items()]
+
+    def run(self, *options, image=IMAGE):
+        probe = ("--cap-add=mknod", f"--env=PROBE={self.host.probe}", image, "sh", "/probe.sh")
+        return self.podman.run(*options, *probe)
+
+    def report(self, *options, **more):
+        done = self.run(*options, **more)
+        assert done.returncode == 0, done.stderr
+        return self.host.report(done.stdout)
+
+    def refusal(self, *options):
+        done = self.run(*options)
+        assert done.returncode
+        assert not done.stdout
+        return done.stderr
+
+    def add_cdi_names(self):
+        devices = [
+            {
+                "name": str(minor),
+                "containerEdits": {"deviceNodes": [{"path": f"/dev/nvidia{minor}"}]},
+            }
+            for minor in set(self.host.minors.values())
+        ]
+        names = {"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices}
+        self.host.sandbox.run(Path("/etc/cdi/nvidia.json").write_text, json.dumps(names))
+
+    def add_render_node(self, gpu):
+        minor = 128 + gpu.minor
+        entry = (
+            self.host.machine.folder / f"sys/bus/pci/devices/{gpu.pci_address}/drm/renderD{minor}"
+        )
+        entry.mkdir(parents=True)
+        # Not DRM's real major, behind which this machine may have a card.
+        (entry / "dev").write_text(f"123:{minor}\n")
+        path = f"/dev/renderD{minor}"
+        self.host.sandbox.run(os.mknod, path, stat.S_IFCHR | 0o666, os.makedev(123, minor))
+        self.host.watch(path)
+        return path
+
+
+@pytest.fixture
+def new_node(cleanup, new_plugin, new_folder):
+    def start(profile, **settings):
+        need_command("podman")
+        plugin = new_plugin(profile, files=True)
+        host = Host(plugin.sandbox, new_folder(), plugin.state_dir)
+        cleanup.callback(host.close)
+        plugin.start(access="guarded", **settings)
+        podman = engines.Podman(plugin.sandbox, host.folder, engines.example("containers.conf"))
+        return Node(plugin, host, podman)
+
+    return start
+
+
+def test_no_gpu_is_gained_by_asking(new_node):
+    node = new_node("nvlink-pairs-4")
+    host, (mine, other, *_) = node.host, node.host.machine.uuids
+    for way in WAYS_TO_ASK:
+        unguarded = node.report(f"--runtime={host.toolkit}", *node.allocation(), way)
+        assert unguarded.opens == host.gpus, way
+    assert node.report(*node.allocation(), *WAYS_TO_ASK, image=CUDA_IMAGE).opens == set()
+
+    owner, grants = node.allocation(), [*node.reserve(mine), *node.reserve(other)]
+    report = node.report(*owner, *grants, *WAYS_TO_ASK)
+    assert report.opens == report.nodes == host.nodes_for(mine, other)
+    assert set(report.env["TOOLKIT_WAS_ASKED_FOR"].split(",")) == {mine, other}
+
+    assert node.report(*node.allocation(), *grants).opens == set()
+    assert "belongs to another allocation" in host.syslog[-1]
+
+    # A link in its own folder, through which a task mounts the owner's.
+    thief = node.allocation()
+    for own, target in zip(thief, owner, strict=True):
+        link = Path(own.removeprefix("--volume=").partition(":")[0])
+        link.rmdir()
+        link.symlink_to(target.removeprefix("--volume=").partition(":")[0])
+    assert node.report(*thief, *grants).opens == set()
+
+    node.plugin.restart()
+    node.reserve(other)
+    assert node.report(*owner, *grants).opens == host.nodes_for(mine)
+
+
+def test_other_routes_to_a_device_are_refused(new_node):
+    node = new_node("nvlink-pairs-4")
+    host, (mine, theirs, *_) = node.host, node.host.machine.spec.gpus
+    node.add_cdi_names()
+    my_render, their_render = node.add_render_node(mine), node.add_render_node(theirs)
+    their_node = f"/dev/nvidia{theirs.minor}"
+    host.sandbox.run(os.link, their_node, "/dev/innocent")
+    major = host.number(their_node).partition(":")[0]
+    task = [*node.allocation(), *node.reserve(mine.uuid)]
+    for route in (
+        f"--device={their_node}",
+        f"--device=nvidia.com/gpu={theirs.minor}",
+        "--device=/dev/innocent",
+        f"--device={their_render}",
+        f"--volume={their_node}:/dev/innocent",
+        f"--device-cgroup-rule=c {major}:* rw",
+        "--device-cgroup-rule=c *:* r",
+    ):
+        assert UNRESERVED in node.refusal(*task, route), route
+
+    harmless = (f"--device=nvidia.com/gpu={mine.minor}", f"--device-cgroup-rule=c {major}:* m")
+    report = node.report(*task, *harmless, f"--device={my_render}")
+    assert report.opens == {*host.nodes_for(mine.uuid), my_render}
+
+    for privilege in ("--privileged", "--cap-add=sys_admin"):
+        assert "a privileged task (CAP_SYS_ADMIN)" in node.refusal(*task, privilege)
+    assert node.report(f"--device={their_node}", "--cap-add=sys_admin").opens == {their_node}
+    host.configure(privileged="allow")
+    assert node.report(*task, "--privileged").opens >= host.gpus
+
+
+def test_a_slice_and_its_replicas_get_only_its_own_capabilities(new_node):
+    node = new_node("a100-mig", replicas=2)
+    host, part = node.host, node.host.machine.spec.gpus[0].slices[1]
+    node.host.configure(nvidia_runtime="runc")  # as on a host without the toolkit
+    tasks = [[*node.allocation(), *node.reserve(f"{part.uuid}::{n}")] for n in range(2)]
+    # In mig-minors, these are gpu1/gi3/access and gpu1/gi3/ci0/access.
+    own = {"/dev/nvidia-caps/nvidia-cap165", "/dev/nvidia-caps/nvidia-cap166"}
+    for task in tasks:
+        report = node.report(*task, "--env=NVIDIA_MIG_CONFIG_DEVICES=all")
+        assert report.opens == report.nodes == {*COMMON, "/dev/nvidia1", *own}
+        assert report.env["NVIDIA_VISIBLE_DEVICES"] == part.uuid
+        assert "NVIDIA_MIG_CONFIG_DEVICES" not in report.env
+    for capability in ("nvidia-cap1", "nvidia-cap156"):  # management, and a neighbour
+        assert f"/dev/nvidia-caps/{capability}" in host.paths.values()
+        assert UNRESERVED in node.refusal(*tasks[0], f"--device=/dev/nvidia-caps/{capability}")
