@@ -47,6 +47,9 @@ def configure_guard(sandbox: Sandbox, settings: Mapping[str, object]) -> None:
 def _root_filesystem() -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", dereference=True) as archive:
+        folder = tarfile.TarInfo("bin")
+        folder.type, folder.mode = tarfile.DIRTYPE, 0o755
+        archive.addfile(folder)
         archive.add(shutil.which("busybox") or "busybox", "bin/busybox")
         archive.add(Path(__file__).with_name("probe.sh"), "probe.sh")
         for name in ("sh", "cat", "env", "head", "mknod", "mv", "sed", "sleep", "true"):

@@ -160,7 +160,9 @@ def test_without_the_guard_any_job_takes_any_gpu(new_cluster):
 
 
 def test_no_gpu_is_gained_by_asking(new_cluster):
-    cluster = new_cluster("dual-socket-8", docker_config='allow_caps = ["mknod", "sys_admin"]')
+    cluster = new_cluster(
+        "dual-socket-8", docker_config='allow_caps = ["dac_override", "mknod", "sys_admin"]'
+    )
     host, nvidia = cluster.host, 'runtime = "nvidia"'
     owner = cluster.submit(1, stay=True)
     token = grants_in(cluster.assert_has_only_its_own(owner).env)
