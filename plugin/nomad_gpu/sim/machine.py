@@ -14,7 +14,7 @@ import msgspec
 
 from nomad_gpu.errors import Error
 from nomad_gpu.sim import answers, driver_files, library, profile, table
-from nomad_gpu.sim.spec import MAX_GPUS, Fault, Spec
+from nomad_gpu.sim.spec import MAX_GPUS, Fault, Gpu, Spec
 
 
 class Machine:
@@ -68,8 +68,15 @@ class Machine:
             self._publish(spec)
 
     def set(self, gpu: int, **values: Any) -> None:
+        """Change keys of a GPU, with values as in a profile."""
         with self.edit() as spec:
-            spec.gpus[gpu] = msgspec.structs.replace(spec.gpus[gpu], **values)
+            changed = msgspec.to_builtins(spec.gpus[gpu]) | msgspec.to_builtins(values)
+            spec.gpus[gpu] = msgspec.convert(changed, Gpu)
+
+    def add(self, **values: Any) -> None:
+        """Plug in a GPU."""
+        with self.edit() as spec:
+            spec.gpus.append(msgspec.convert(values, Gpu))
 
     def fault(self, call: str | None = None, *, gpu: int | None = None, **how: Any) -> None:
         """Make calls misbehave: see `Fault`. Where faults overlap, the latest counts."""

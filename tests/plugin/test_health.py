@@ -1,0 +1,166 @@
+"""Faults of one GPU, and the way back from each."""
+
+import json
+import statistics
+import time
+
+import pytest
+
+from nomad_gpu.sim import answers
+from tests.support.waiting import holds, until
+
+SLOW_SCANS = {"fingerprint_period": "1h", "interval": 30}
+
+
+def test_every_polled_fault_is_seen_within_5_s_and_clears(new_plugin):
+    cases = [
+        ({"remap_failed": True}, "row remapping failed"),
+        ({"retirement_pending": True}, "waiting to be retired"),
+        ({"recovery_action": 2}, "recovery action 2; reboot"),
+        ({"fabric_state": 2}, "fabric is not ready"),
+        ({"fabric_status": 999}, "fabric is not ready"),
+    ]
+    plugin = new_plugin("hgx-h100-8").start(**SLOW_SCANS)
+    machine, sound = plugin.machine, plugin.machine.spec
+    with machine.edit() as spec:
+        for gpu, (change, _) in zip(spec.gpus, cases, strict=False):
+            setattr(gpu, *next(iter(change.items())))
+        spec.gpus[7].remap_pending = True
+    machine.lose(5)
+    machine.fault(gpu=6, error=answers.RESET_REQUIRED)
+    until(lambda: len(plugin.unhealthy) == 7, 5)
+    expected = [reason for _, reason in cases] + ["GPU is lost", "needs a reset"]
+    for uuid, reason in zip(machine.uuids, expected, strict=False):
+        assert reason in plugin.unhealthy[uuid]
+    assert plugin.logged("will be remapped")
+    with machine.edit() as spec:
+        spec.gpus, spec.faults = sound.gpus, []
+        spec.gpus[1].retirement_pending = False
+    until(lambda: not plugin.unhealthy, 20)
+
+
+def test_a_fault_from_before_start_up_is_in_the_first_message(new_plugin):
+    plugin = new_plugin("hgx-h100-8")
+    plugin.machine.set(2, recovery_action=1)
+    plugin.machine.set(3, fabric_state=1)
+    plugin.start()
+    until(lambda: plugin.healthy)
+    assert set(plugin.unhealthy) == set(plugin.machine.uuids[2:4])
+    assert plugin.fingerprints.count == 1
+
+
+def test_events_arrive_within_200_ms(new_plugin):
+    plugin = new_plugin("dual-socket-8").start(**SLOW_SCANS)
+    events = [
+        (answers.EVENT_XID, 79, "Xid 79, the GPU fell off the bus; reboot"),
+        (answers.EVENT_XID, 48, "Xid 48"),
+        (answers.EVENT_DOUBLE_BIT_ECC, 0, "double-bit ECC"),
+        (answers.EVENT_UNAVAILABLE, 0, "unavailable"),
+        (answers.EVENT_RECOVERY_ACTION, 1, "recovery action 1"),
+    ]
+    delays = []
+    for gpu, (kind, data, reason) in enumerate(events):
+        uuid, raised = plugin.machine.uuids[gpu], time.monotonic()
+        plugin.machine.event(gpu, kind, data)
+        assert reason in until(lambda uuid=uuid: plugin.unhealthy.get(uuid))
+        delays.append(plugin.fingerprints.arrived - raised)
+    assert statistics.median(delays) < 0.2
+
+
+def test_application_xids_and_overrides(new_plugin):
+    plugin = new_plugin("nvlink-pairs-4").start(fatal_xids=[63], ignored_xids=[109])
+    for number in (13, 31, 43, 45, 94, 109):
+        plugin.machine.xid(0, number)
+    plugin.machine.xid(1, 63)
+    assert list(until(lambda: plugin.unhealthy)) == [plugin.machine.uuids[1]]
+
+
+def test_a_fault_reaches_its_own_slices(new_plugin):
+    plugin = new_plugin("a100-mig").start()
+    slices = [part.uuid for part in plugin.machine.spec.gpus[0].slices]
+    plugin.machine.xid(0, 95, gpu_instance=3)
+    assert list(until(lambda: plugin.unhealthy)) == [slices[1]]
+    assert plugin.cli("reset-health", slices[1]).returncode == 0
+    until(lambda: not plugin.unhealthy)
+    plugin.machine.xid(0, 119)
+    assert set(until(lambda: plugin.unhealthy)) == set(slices)
+
+
+@pytest.fixture
+def after_xid(new_plugin):
+    plugin = new_plugin("nvlink-pairs-4").start()
+    plugin.machine.xid(2, 119)
+    until(lambda: plugin.unhealthy)
+    assert "Xid 119" in plugin.restart().unhealthy[plugin.machine.uuids[2]]
+    return plugin
+
+
+def test_a_remembered_xid_clears_by_command(after_xid):
+    uuid = after_xid.machine.uuids[2]
+    assert "no GPU matches" in after_xid.cli("reset-health", "GPU-0bad").stderr
+    assert after_xid.cli("reset-health", "2").returncode == 2
+    result = after_xid.cli("reset-health", uuid[:12])
+    assert (result.returncode, result.stdout) == (0, f"{uuid} is healthy\n")
+    assert not after_xid.restart().unhealthy
+
+
+def test_a_remembered_xid_clears_at_reboot(after_xid):
+    after_xid.shut_down()
+    for path in after_xid.state_dir.glob("*.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"boot_id": "the last one"}))
+    assert not after_xid.start().unhealthy
+
+
+def test_a_remembered_xid_clears_on_evidence_of_a_reset(after_xid):
+    after_xid.machine.set(2, recovery_action=1)
+    until(lambda: "recovery action" in str(after_xid.unhealthy))
+    assert after_xid.cli("release").returncode == 0
+    after_xid.machine.set(2, recovery_action=0)
+    assert after_xid.cli("resume").returncode == 0
+    until(lambda: not after_xid.unhealthy)
+
+
+def test_reset_health_does_not_overrule_the_driver(new_plugin):
+    plugin = new_plugin("nvlink-pairs-4")
+    plugin.machine.set(0, remap_failed=True)
+    result = plugin.start().cli("reset-health", "--all")
+    assert result.returncode == 1
+    assert "is still unhealthy: row remapping failed" in result.stdout
+
+
+def test_a_lost_gpu_keeps_its_place_and_the_rest_their_stats(new_plugin):
+    plugin = new_plugin("dual-socket-8").start()
+    machine, ids, attributes = plugin.machine, plugin.ids, plugin.attributes()
+    machine.lose(3)
+    for temperature in (60, 70):
+        assert list(until(lambda: plugin.unhealthy)) == [machine.uuids[3]]
+        assert "lost" in plugin.unhealthy[machine.uuids[3]]
+        assert (plugin.ids, plugin.attributes()) == (ids, attributes)
+        machine.set(4, temperature_c=temperature)
+        until(lambda t=temperature: plugin.readings(machine.uuids[4])["Temperature"] == f"{t} C")
+        assert set(plugin.readings(machine.uuids[3]).values()) == {"N/A"}
+        plugin.restart()
+    machine.heal()
+    until(lambda: not plugin.unhealthy)
+    machine.xid(3, 48)  # and it is listened to again
+    until(lambda: plugin.unhealthy)
+
+
+@pytest.mark.parametrize("lost_first", [True, False])
+def test_a_lost_gpu_that_is_ignored_costs_nothing(new_plugin, lost_first):
+    plugin = new_plugin("dual-socket-8")
+    if lost_first:
+        plugin.machine.lose(0)
+    plugin.start(ignored_gpu_ids=plugin.machine.uuids[:1], fingerprint_period="200ms")
+    plugin.machine.lose(0)
+    holds(lambda: set(plugin.ids) == plugin.healthy == set(plugin.machine.uuids[1:]), 2)
+
+
+def test_a_gpu_that_the_driver_drops_stays_listed(new_plugin):
+    plugin = new_plugin("dual-socket-8").start(fingerprint_period="500ms")
+    uuids = plugin.machine.uuids
+    with plugin.machine.edit() as spec:
+        del spec.gpus[2]
+    until(lambda: "no longer lists" in plugin.unhealthy.get(uuids[2], ""))
+    until(lambda: list(plugin.unhealthy) == [uuids[2]])
+    assert plugin.ids == uuids

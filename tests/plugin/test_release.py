@@ -1,0 +1,81 @@
+"""Letting go of the driver, and the control socket."""
+
+import os
+import socket
+import stat
+
+from nomad_gpu.node import location
+from tests.support.prerequisites import need_root
+from tests.support.processes import cli
+from tests.support.waiting import holds, until
+
+
+def test_release_closes_the_driver_until_resume_even_across_restarts(new_plugin):
+    plugin = new_plugin("nvlink-pairs-4").start()
+    machine = plugin.machine
+    assert machine.holders()
+    assert plugin.cli("release").returncode == 0
+    assert not machine.holders()
+    calls, loads = machine.calls(), machine.loads()
+    until(lambda: len(plugin.unhealthy) == 4)
+    assert "released" in plugin.cli("list").stdout
+    plugin.shut_down()
+    listing = cli("list", "--state-dir", plugin.state_dir, env=os.environ | machine.environment())
+    assert "released" in listing.stderr
+    plugin.start()
+    holds(lambda: all("nomad-gpu resume" in plugin.unhealthy[one] for one in machine.uuids), 1)
+    assert (machine.calls(), machine.loads()) == (calls, loads)
+    assert plugin.cli("resume").stdout == "Resumed. Healthy GPUs: 4 of 4.\n"
+    until(lambda: not plugin.unhealthy)
+
+
+def test_a_timed_release_ends_by_itself_even_while_nvml_hangs(new_plugin):
+    plugin = new_plugin("rtx2080").start()
+    assert plugin.cli("release", "--for", "10").returncode == 2
+    plugin.machine.fault(fate="hang")
+    assert plugin.cli("release", "--for", "4s").returncode == 0
+    assert not plugin.machine.holders()
+    plugin.machine.heal()
+    until(lambda: plugin.unhealthy)
+    until(lambda: plugin.healthy)
+
+
+def test_without_a_plugin_the_commands_say_so(tmp_path):
+    for command in (["release"], ["resume"], ["reset-health", "--all"]):
+        result = cli(*command, "--state-dir", tmp_path)
+        assert result.returncode == 1
+        assert f"no plugin is running with state_dir {tmp_path}" in result.stderr
+
+
+def exchange(plugin, request):
+    with socket.socket(socket.AF_UNIX) as peer:
+        peer.connect(str(plugin.state_dir / location.SOCKET))
+        try:
+            peer.sendall(request)
+            return peer.makefile("rb").readline()
+        except ConnectionError:
+            return b""
+
+
+def test_other_users_are_refused_even_if_the_modes_are_loosened(new_plugin):
+    need_root()
+    plugin = new_plugin("rtx2080").start()
+    path = plugin.state_dir / location.SOCKET
+    assert [stat.S_IMODE(p.stat().st_mode) for p in (plugin.state_dir, path)] == [0o700, 0o600]
+    plugin.state_dir.chmod(0o755)
+    path.chmod(0o666)
+    os.seteuid(65534)
+    try:
+        reply = exchange(plugin, b'{"command": "release"}\n')
+    finally:
+        os.seteuid(0)
+    assert reply == b""
+    assert plugin.status().mode == "serving"
+
+
+def test_rubbish_and_a_deleted_socket_do_no_harm(new_plugin):
+    plugin = new_plugin("rtx2080").start()
+    assert b"explode" in exchange(plugin, b'{"command": "explode"}\n')
+    assert exchange(plugin, b"x" * 200_000 + b"\n") == b""
+    (plugin.state_dir / location.SOCKET).unlink()
+    until(lambda: plugin.cli("list").returncode == 0 and plugin.cli("resume").returncode == 0)

@@ -1,0 +1,83 @@
+import pytest
+from msgspec.structs import replace
+
+from nomad_gpu.gpu import devices, groups, inventory, islands
+from nomad_gpu.gpu.attributes import attributes
+from nomad_gpu.gpu.records import MIB, Driver, Gpu, Slice
+from nomad_gpu.gpu.sharing import Sharing
+
+A = Gpu("GPU-a", 0, "Card", "0000:01:00.0", memory_bytes=8000 * MIB)
+B = Gpu("GPU-b", 1, "Card", "0000:02:00.0", memory_bytes=4000 * MIB)
+
+
+def arrange(gpus, **sharing):
+    found = islands.assign(islands.Islands(), gpus, "auto")
+    return groups.arrange(devices.devices(gpus), found, Sharing(**sharing), by_island=False)
+
+
+def values(group, unhealthy=()):
+    return {key: found.value for key, found in attributes(group, Driver(), unhealthy).items()}
+
+
+def test_cards_of_one_name_publish_the_smallest_memory():
+    (group,) = arrange([A, B])
+    assert values(group)["memory"] == 4000
+
+
+def test_a_card_of_unknown_size_meets_no_memory_constraint():
+    (group,) = arrange([A, replace(B, memory_bytes=None)])
+    assert "memory" not in values(group)
+    assert values(group, unhealthy={"GPU-b"})["memory"] == 8000
+
+
+@pytest.mark.parametrize(
+    ("generation", "expected"), [(1, 4096), (2, 8192), (3, 16384), (4, 32768), (5, 65536)]
+)
+def test_pci_bandwidth(generation, expected):
+    (group,) = arrange([replace(A, pcie_generation=generation, pcie_width=16)])
+    assert values(group)["pci_bandwidth"] == expected
+
+
+@pytest.mark.parametrize(
+    ("sharing", "expected"),
+    [
+        ({}, {"nvidia/gpu/Card": "GPU-a::0 GPU-b::0 GPU-a::1 GPU-b::1"}),
+        (
+            {"gpu_ids": ("GPU-b",)},
+            {"nvidia/gpu/Card": "GPU-a", "nvidia/gpu/Card shared": "GPU-b::0 GPU-b::1"},
+        ),
+        (
+            {"gpu_ids": ("0000:02:00.0",), "device_type": "gpu-shared"},
+            {"nvidia/gpu/Card": "GPU-a", "nvidia/gpu-shared/Card": "GPU-b::0 GPU-b::1"},
+        ),
+    ],
+)
+def test_shared_and_exclusive_gpus_are_never_in_one_group(sharing, expected):
+    found = arrange([A, B], replicas=2, **sharing)
+    assert {group.key: " ".join(group.offers()) for group in found} == expected
+    assert values(found[-1])["memory_per_replica"] == 2000
+
+
+def after(*looks, reserved=()):
+    known = inventory.Inventory()
+    for gpu in looks:
+        known = inventory.update(known, Driver(), [gpu], reserved)
+    return known.gpus[0]
+
+
+def test_what_was_read_once_is_kept():
+    assert after(A, Gpu("GPU-a", 0)) == A
+    assert after(A, replace(A, name="Renamed by a driver")).name == "Card"
+
+
+def test_a_nameless_gpu_takes_a_name_only_if_it_was_never_reserved():
+    assert after(replace(A, name=None), A).name == "Card"
+    assert after(replace(A, name=None), A, reserved={"GPU-a"}).name is None
+
+
+def test_slices_vanish_only_from_a_complete_listing():
+    cut = replace(A, mig=True, slices=(Slice("MIG-1"), Slice("MIG-2")), slices_complete=True)
+    fewer = replace(cut, slices=cut.slices[:1])
+    assert after(cut, replace(fewer, slices_complete=False)).slices == cut.slices
+    assert after(cut, A).mig
+    assert after(cut, fewer).slices == fewer.slices

@@ -1,0 +1,122 @@
+import pytest
+
+from nomad_gpu.gpu import records
+from nomad_gpu.gpu.health import SETTLE_SECONDS, Health, History
+from nomad_gpu.gpu.records import Event, Gpu, Slice, Trouble, Vitals
+
+GPU = Gpu("GPU-a", 0, persistence=True)
+SOUND = Vitals(0, 0, 0, 0, 0, 3, 0)
+
+
+@pytest.fixture
+def health():
+    fresh = Health(History())
+    fresh.polled(GPU, SOUND, 0)
+    return fresh
+
+
+def xid(health, number, *scope, now=0, fatal=(), ignored=()):
+    health.happened(Event(GPU.uuid, records.EVENT_XID, number, *scope), now, fatal, ignored)
+
+
+def settle(health, vitals=SOUND, start=100):
+    health.polled(GPU, vitals, start)
+    health.polled(GPU, vitals, start + SETTLE_SECONDS)
+
+
+def test_exactly_the_catalogues_fatal_xids_withdraw_a_gpu():
+    def fatal(number):
+        xid(health := Health(History()), number)
+        return health.reason() is not None
+
+    resets = {46, 62, 64, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158}
+    assert set(filter(fatal, range(1000))) == resets | {48, 74, 79, 151, 54, 78}
+
+
+def test_overrides(health):
+    xid(health, 48, ignored=[48])
+    assert health.reason() is None
+    xid(health, 13, fatal=[13])
+    assert health.reason().startswith("Xid 13")
+    assert health.xid_counts == {48: 1, 13: 1}
+
+
+@pytest.mark.parametrize(
+    ("scope", "reached"),
+    [((None, None), "abc"), ((1, None), "ab"), ((1, 1), "b"), ((None, 0), "ac"), ((5, 0), "")],
+)
+def test_a_fault_reaches_exactly_its_slices(health, scope, reached):
+    slices = [Slice("a", None, 1, 0), Slice("b", None, 1, 1), Slice("c", None, 2, 0)]
+    xid(health, 95, *scope)
+    assert "".join(part.uuid for part in slices if health.reason(part)) == reached
+
+
+def test_a_condition_that_comes_and_goes_does_not_flap(health):
+    for second in range(20):
+        health.polled(GPU, Vitals(remap_failed=second % 4 == 0), second)
+        assert "remapping" in health.reason()
+    settle(health)
+    assert health.reason() is None
+
+
+def test_unreadable_is_no_evidence_of_recovery(health):
+    health.polled(GPU, Vitals(recovery_action=1), 1)
+    settle(health, Vitals())
+    assert "recovery action 1" in health.reason()
+    health.clear_conditions(Vitals())
+    assert health.reason() is None
+
+
+def test_a_fault_outlasts_any_number_of_sound_polls(health):
+    xid(health, 119)
+    settle(health)
+    health.unreadable(Trouble("hung"))
+    health.polled(GPU, Vitals(recovery_action=3), 110)
+    settle(health, start=200)
+    assert health.reason().startswith("Xid 119")
+
+
+@pytest.mark.parametrize("symptom", [Vitals(recovery_action=1), Trouble("lost", needs_reset=True)])
+@pytest.mark.parametrize("restart", [False, True])
+def test_the_end_of_a_state_that_needs_a_reset_clears_faults(health, symptom, restart):
+    xid(health, 119)
+    if isinstance(symptom, Trouble):
+        health.unreadable(symptom)
+    else:
+        health.polled(GPU, symptom, 1)
+    health = Health(health.history) if restart else health
+    assert health.reason()
+    settle(health)
+    assert health.reason() is None
+
+
+def test_a_fault_after_the_reset_stays(health):
+    xid(health, 119)
+    health.polled(GPU, Vitals(recovery_action=1), 1)
+    health.polled(GPU, SOUND, 2)
+    xid(health, 48, now=3)
+    settle(health)
+    assert "Xid 48" in health.reason()
+
+
+def test_an_ecc_count_is_no_fault_but_its_rise_is():
+    health = Health(History())
+    health.polled(GPU, Vitals(ecc_uncorrected=2), 0)
+    assert health.reason() is None
+    restarted = Health(health.history)
+    restarted.polled(GPU, Vitals(ecc_uncorrected=3), 1)
+    assert restarted.reason().startswith("double-bit ECC")
+
+
+def test_a_contained_error_raises_the_count_harmlessly(health):
+    xid(health, 94, now=1)
+    health.polled(GPU, Vitals(ecc_uncorrected=1), 2)
+    assert health.reason() is None
+
+
+@pytest.mark.parametrize("persistence", [True, False])
+def test_a_falling_ecc_count_shows_a_reset_only_with_persistence(health, persistence):
+    gpu = Gpu("GPU-a", 0, persistence=persistence)
+    health.polled(gpu, Vitals(ecc_uncorrected=1), 1)
+    health.polled(gpu, Vitals(ecc_uncorrected=0), 2)
+    assert (health.reason() is None) == persistence
