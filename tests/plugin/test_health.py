@@ -135,7 +135,7 @@ def test_a_lost_gpu_keeps_its_place_and_the_rest_their_stats(new_plugin):
     for temperature in (60, 70):
         assert list(until(lambda: plugin.unhealthy)) == [machine.uuids[3]]
         assert "lost" in plugin.unhealthy[machine.uuids[3]]
-        assert (plugin.ids, plugin.attributes()) == (ids, attributes)
+        assert (plugin.ids, plugin.attributes()) == (ids, attributes | {"healthy_count": 7})
         machine.set(4, temperature_c=temperature)
         until(lambda t=temperature: plugin.readings(machine.uuids[4])["Temperature"] == f"{t} C")
         assert set(plugin.readings(machine.uuids[3]).values()) == {"N/A"}

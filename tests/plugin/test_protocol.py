@@ -57,6 +57,7 @@ def test_attributes(new_plugin):
         "compute_capability": 7.5,
         "cuda_version": "13.0",
         "unified_memory": False,
+        "healthy_count": 1,
         "shared": False,
         "replicas": 1,
         "memory_per_replica": (7979, "MiB"),

@@ -2,6 +2,9 @@
 
 import json
 import uuid
+from contextlib import suppress
+
+import psutil
 
 ONE_GPU = 'device "nvidia/gpu" {}'
 
@@ -52,7 +55,7 @@ def run(agent, hcl, task="main"):
 def wait_until_blocked(agent, job):
     """Until the scheduler has given up on placing all of a job."""
     agent.wait_for(
-        lambda: any(one["FailedTGAllocs"] for one in agent.api(f"job/{job}/evaluations")),
+        lambda: any(one.get("FailedTGAllocs") for one in agent.api(f"job/{job}/evaluations")),
         "placement to fail",
     )
 
@@ -69,3 +72,12 @@ def health(agent):
         for group in agent.device_groups()
         for one in group["Instances"]
     }
+
+
+def process_id(agent, seconds):
+    """Of the `sleep` that a task of this agent runs."""
+    for child in psutil.Process(agent.process.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            if child.cmdline() == ["sleep", seconds]:
+                return child.pid
+    return None

@@ -58,6 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
         machine = Machine.create(folder / "machine", spec) if spec else None
         _step(f"The GPUs are SIMULATED (profile {chosen})" if spec else "Using this machine's GPUs")
         sandbox = stack.enter_context(Sandbox(machine, network=True))
+        # As root, Nomad would rewrite the cgroups that a real agent here keeps its tasks in.
+        sandbox.unmount(Path("/sys/fs/cgroup"))
         agent = stack.enter_context(Agent(nomad, folder, sandbox))
         _demonstrate(agent)
         if arguments.keep:

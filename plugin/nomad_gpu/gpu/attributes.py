@@ -36,6 +36,9 @@ def attributes(group: Group, driver: Driver, unhealthy: Collection[str]) -> dict
         "persistence_mode": (_state(gpu.persistence for gpu in gpus), ""),
         "driver_version": (driver.version, ""),
         "cuda_version": (driver.cuda_version, ""),
+        # Nomad wakes a blocked job only for a node class that it has not yet ruled out. Health is
+        # no part of the class, so without this a job would go on waiting for a GPU that is back.
+        "healthy_count": (sum(d.uuid not in unhealthy for d in members) * group.replicas, ""),
         "shared": (group.replicas > 1, ""),
         "replicas": (group.replicas, ""),
         "memory_per_replica": (memory and memory // group.replicas, "MiB"),

@@ -151,8 +151,9 @@ class Agent:
         return list(self.api(f"job/{job_id}/allocations"))
 
     def output(self, allocation: Any, task: str) -> str:
-        log = f"alloc/logs/{task}.stdout.0"
-        return str(self.api(f"client/fs/cat/{allocation['ID']}?path={log}"))
+        log = f"{allocation['ID']}?path=alloc/logs/{task}.stdout.0"
+        self.api(f"client/fs/stat/{log}")  # cat would give "no such file" as the file's content
+        return str(self.api(f"client/fs/cat/{log}"))
 
     def wait_for(self, condition: Callable[[], _T | None], what: str, seconds: float = 60) -> _T:
         """The condition's first true value. Errors from Nomad count as "not yet"."""

@@ -24,6 +24,7 @@ _T = TypeVar("_T")
 
 _CLONE_NEWNS, _CLONE_NEWNET = 0x20000, 0x40000000
 _MS_BIND, _MS_MOVE, _MS_REC, _MS_SLAVE = 0x1000, 0x2000, 0x4000, 0x80000
+_MNT_DETACH = 0x2
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 0x1
 _DRIVER_NODES = ("nvidia", "dxg")
 
@@ -61,6 +62,11 @@ class Sandbox:
             folder.mkdir(mode=0o700)
         if self.private and folder.is_dir():
             self.run(_mount, "tmpfs", folder, "tmpfs", 0, "mode=755")
+
+    def unmount(self, folder: Path) -> None:
+        """Do without one of the host's mounts, and those below it."""
+        if self.private:
+            self.run(_libc.umount2, bytes(folder), _MNT_DETACH)
 
     @staticmethod
     def _enter(network: bool) -> bool:

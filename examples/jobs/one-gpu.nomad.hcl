@@ -1,0 +1,32 @@
+# Any GPU with at least 6 GiB of memory.
+job "one-gpu" {
+  type        = "batch"
+  datacenters = ["dc1"]
+
+  group "main" {
+    task "main" {
+      driver = "raw_exec"
+
+      config {
+        command = "/bin/sh"
+        args    = ["-c", "echo $NOMAD_GPU_UUIDS; exec sleep ${NOMAD_META_seconds}"]
+      }
+
+      meta {
+        seconds = 1
+      }
+
+      resources {
+        memory = 64
+
+        device "nvidia/gpu" {
+          constraint {
+            attribute = "${device.attr.memory}"
+            operator  = ">="
+            value     = "6 GiB"
+          }
+        }
+      }
+    }
+  }
+}

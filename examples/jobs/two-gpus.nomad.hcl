@@ -1,0 +1,35 @@
+# Two GPUs, by preference on a node with NVLink.
+# On a node with group_by = "island" they are always in one island.
+job "two-gpus" {
+  type        = "batch"
+  datacenters = ["dc1"]
+
+  group "main" {
+    task "main" {
+      driver = "raw_exec"
+
+      config {
+        command = "/bin/sh"
+        args    = ["-c", "echo $NOMAD_GPU_UUIDS; exec sleep ${NOMAD_META_seconds}"]
+      }
+
+      meta {
+        seconds = 1
+      }
+
+      resources {
+        memory = 64
+
+        device "nvidia/gpu" {
+          count = 2
+
+          affinity {
+            attribute = "${device.attr.interconnect}"
+            value     = "nvlink"
+            weight    = 50
+          }
+        }
+      }
+    }
+  }
+}

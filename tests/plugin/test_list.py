@@ -1,0 +1,75 @@
+import fcntl
+import json
+import os
+import pty
+import struct
+import subprocess
+import termios
+from contextlib import suppress
+
+from nomad_gpu import executables
+from tests.support.processes import cli
+from tests.support.waiting import until
+
+
+def command(plugin, *flags):
+    return [executables.find("nomad-gpu"), "list", "--state-dir", plugin.state_dir, *flags]
+
+
+def in_terminal(plugin, **environment):
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    clean = {"TERM": "xterm", **environment}
+    subprocess.run(command(plugin), stdin=theirs, stdout=theirs, env=clean, check=True)
+    os.close(theirs)
+    output = b""
+    with suppress(OSError):
+        while chunk := os.read(ours, 4096):
+            output += chunk
+    os.close(ours)
+    return output.decode()
+
+
+def test_it_fits_80_columns_and_has_colour_only_where_wanted(new_plugin):
+    plugin = new_plugin("a100-mig")
+    plugin.machine.set(1, name="NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition")
+    plugin.start().machine.xid(1, 79)
+    until(lambda: plugin.unhealthy)
+    assert "\x1b[32m" in in_terminal(plugin)
+    assert "\x1b[32m" not in in_terminal(plugin, NO_COLOR="1")
+    lines = in_terminal(plugin, TERM="dumb").splitlines()
+    assert max(map(len, lines)) <= 80
+    assert sum(line.startswith(("GPU-", "MIG-")) and line.endswith(" -") for line in lines) == 5
+    piped = plugin.cli("list").stdout
+    assert "\x1b" not in piped
+    assert "RTX PRO 6000 Blackwell Max-Q Workstation Edition out" in piped
+    assert f"  {plugin.unhealthy[plugin.machine.uuids[1]]}\n" in piped
+
+
+def test_without_a_plugin_it_asks_nvml(simulate, tmp_path):
+    machine = simulate("gb10")
+    result = cli("list", "--json", "--state-dir", tmp_path, env=os.environ | machine.environment())
+    (gpu,) = json.loads(result.stdout)["gpus"]
+    assert (gpu["uuid"], gpu["healthy"], gpu["allocations"]) == (machine.uuids[0], True, [])
+    assert (gpu["readings"]["temperature_c"], gpu["power_limit_mw"]) == (41, None)
+    assert not machine.holders()
+    assert not list(tmp_path.iterdir())
+
+
+def test_watch_follows_changes_and_hands_over_to_a_plugin(new_plugin):
+    plugin = new_plugin("rtx2080")
+    watch = command(plugin, "--watch", "--json")
+    with subprocess.Popen(watch, stdout=subprocess.PIPE, env=plugin.environment) as process:
+
+        def temperature():
+            return json.loads(process.stdout.readline())["gpus"][0]["readings"]["temperature_c"]
+
+        try:
+            assert temperature() == 38
+            plugin.machine.set(0, temperature_c=70)
+            until(lambda: temperature() == 70)
+            assert plugin.machine.loads() == 1
+            plugin.start()
+            until(lambda: plugin.machine.holders() == [plugin.workers[0].pid])
+        finally:
+            process.terminate()

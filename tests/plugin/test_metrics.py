@@ -1,0 +1,106 @@
+import json
+import os
+import socket
+import subprocess
+import urllib.request
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from nomad_gpu.sim.agent_config import free_ports
+from tests.support.prerequisites import need_command
+from tests.support.waiting import holds, until
+
+ALLOCATION = "5d1c3b0e-8a47-4c1f-9b52-0f6e2a7d9c34"
+
+
+def scrape(plugin):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    url = f"http://{plugin.settings['metrics_address']}/metrics"
+    with plugin.sandbox.run(opener.open, url, timeout=10) as response:
+        return response.read().decode()
+
+
+def values(plugin, name, **labels):
+    families = text_string_to_metric_families(scrape(plugin))
+    samples = (s for family in families for s in family.samples if s.name == f"nomad_gpu_{name}")
+    return [sample.value for sample in samples if labels.items() <= sample.labels.items()]
+
+
+def start(plugin, **settings):
+    plugin.start(metrics_address=f"127.0.0.1:{plugin.sandbox.run(free_ports)['http']}", **settings)
+    until(lambda: plugin.logged("serving metrics"))
+    return plugin
+
+
+@pytest.fixture
+def task(cleanup):
+    process = subprocess.Popen(["sleep", "300"], env=os.environ | {"NOMAD_ALLOC_ID": ALLOCATION})
+    cleanup.callback(lambda: (process.kill(), process.wait()))
+    return process
+
+
+def test_a_scrape(new_plugin, task):
+    plugin = new_plugin("nvlink-pairs-4")
+    machine, (first, second, *_) = plugin.machine, plugin.machine.uuids
+    processes = [{"pid": task.pid, "memory_mib": 3}, {"pid": 2**32 - 1, "memory_mib": 5}]
+    machine.set(0, name='a"\\b', gpu_percent=45, memory_used_mib=8, processes=processes)
+    machine.set(1, temperature_c=None)
+    start(plugin)
+    for number in (13, 13, 79):
+        machine.xid(1, number)
+    until(lambda: plugin.unhealthy)
+    assert values(plugin, "utilization_ratio", model='a"\\b') == [0.45]
+    assert values(plugin, "memory_used_bytes", uuid=first) == [8 * 2**20]
+    assert values(plugin, "power_watts", uuid=first) == [21]
+    assert values(plugin, "temperature_celsius", uuid=second) == []
+    assert sorted(values(plugin, "healthy")) == [0, 1, 1, 1]
+    assert values(plugin, "xid_errors_total", gpu_uuid=second, xid="13") == [2]
+    memory = until(lambda: values(plugin, "allocation_memory_bytes"))
+    assert memory == values(plugin, "allocation_memory_bytes", alloc_id=ALLOCATION) == [3 * 2**20]
+    plugin.workers[0].kill()
+    until(lambda: values(plugin, "worker_restarts_total") == [1])
+    check = [need_command("promtool"), "check", "metrics"]
+    subprocess.run(check, input=scrape(plugin), text=True, check=True)
+
+
+def test_scrapes_make_no_nvml_call(new_plugin):
+    plugin = start(new_plugin("rtx2080"), interval=2)
+    before = plugin.machine.calls().total()
+    for _ in range(100):
+        assert "nomad_gpu_power_watts{" in scrape(plugin)
+    assert plugin.machine.calls().total() - before < 100
+
+
+def test_a_port_in_use_is_logged_and_retried(new_plugin):
+    plugin = new_plugin("rtx2080")
+    with plugin.sandbox.run(socket.create_server, ("127.0.0.1", 0)) as squatter:
+        plugin.start(metrics_address=f"127.0.0.1:{squatter.getsockname()[1]}")
+        until(lambda: plugin.logged("Address already in use"))
+        holds(lambda: plugin.healthy, 1)
+    until(lambda: plugin.logged("serving metrics"))
+    assert values(plugin, "healthy") == [1]
+
+
+def test_the_alert_rules_fire_on_a_real_scrape(new_plugin, repository, tmp_path):
+    plugin = start(new_plugin("rtx2080"))
+    plugin.machine.xid(0, 79)
+    ((uuid, reason),) = until(lambda: plugin.unhealthy).items()
+    samples = (line.rsplit(" ", 1) for line in scrape(plugin).splitlines() if line[0] != "#")
+    labels = {"uuid": uuid, "gpu_uuid": uuid, "model": "GeForce RTX 2080 SUPER", "reason": reason}
+    alert = {
+        "exp_labels": labels | {"severity": "critical"},
+        "exp_annotations": {"summary": f"{uuid} takes no new work: {reason}"},
+    }
+    case = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": f"{value}+0x5"} for name, value in samples],
+        "alert_rule_test": [
+            {"eval_time": "3m", "alertname": "GpuUnhealthy", "exp_alerts": [alert]}
+        ],
+    }
+    rules = str(repository / "examples/alerts.yml")
+    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [rules], "tests": [case]}))
+    promtool = need_command("promtool")
+    subprocess.run([promtool, "check", "rules", rules], check=True)
+    subprocess.run([promtool, "test", "rules", tmp_path / "test.yml"], check=True)
