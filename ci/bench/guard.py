@@ -1,0 +1,87 @@
+"""What the guard adds to a container's whole life. Run as root, with .venv/bin/python.
+
+Containers with and without the guard take turns under each real engine, as Nomad tasks with a
+grant. NVIDIA's runtime is left out, since a GPU task pays for that either way.
+"""
+
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[2]))
+
+from nomad_gpu.access import grants
+from nomad_gpu.access.nodes import Claim
+from nomad_gpu.sim import profile
+from nomad_gpu.sim.machine import Machine
+from nomad_gpu.sim.sandbox import Sandbox
+from tests.guard import engines
+
+PAIRS = 40
+TARGET_MS = 100
+
+
+def new_task(folder: Path, machine: Machine) -> tuple[str, list[str]]:
+    """A variable with a fresh grant, so that every start pays for its binding, and the mounts."""
+    claims = {gpu.uuid: Claim(gpu.uuid, gpu.minor) for gpu in machine.spec.gpus}
+    token = grants.new_token()
+    grants.save(str(folder), grants.issue(grants.Grants({}, claims), token, machine.uuids[:1]))
+    shared = folder / str(uuid.uuid4()) / "alloc"
+    shared.mkdir(parents=True)
+    return f"{grants.variable(token)}={token}", [f"{shared}:/alloc"]
+
+
+def compare(
+    name: str, run: Callable[[str, str, list[str]], str], folder: Path, on: Machine
+) -> None:
+    lives: dict[str, list[float]] = {"runc": [], "nomad-gpu": []}
+    for _ in range(PAIRS):
+        for runtime, times in lives.items():
+            task = new_task(folder, on)
+            started = time.perf_counter()
+            output = run(runtime, *task)
+            times.append(1000 * (time.perf_counter() - started))
+            if (on.uuids[0] in output) != (runtime == "nomad-gpu"):
+                sys.exit(f"under {name} and {runtime}, the container printed {output!r}")
+    added = [guarded - bare for bare, guarded in zip(*lives.values(), strict=True)]
+    low, median, high = statistics.quantiles(added)
+    print(
+        f"The guard adds {median:.0f} ms to a container's life under {name} (quartiles {low:.0f} "
+        f"and {high:.0f}, {PAIRS} pairs; {statistics.median(lives['runc']):.0f} ms without it; "
+        f"target at most {TARGET_MS})"
+    )
+
+
+def main() -> None:
+    if os.geteuid():
+        sys.exit("the guard's benchmark starts Docker and Podman, which takes root")
+    with tempfile.TemporaryDirectory(prefix="ng-", ignore_cleanup_errors=True) as scratch:
+        folder = Path(scratch)
+        machine = Machine.create(folder / "machine", profile.load("dual-socket-8"))
+        with Sandbox(machine, network=True) as sandbox:
+            engines.isolate(sandbox)
+            settings = {"state_dir": folder, "bindings_dir": folder / "bindings"}
+            engines.configure_guard(sandbox, settings | {"nvidia_runtime": "runc"})
+            podman = engines.Podman(sandbox, folder, engines.example("containers.conf"))
+
+            def in_podman(runtime: str, variable: str, mounts: list[str]) -> str:
+                options = f"--runtime={runtime}", f"--env={variable}", f"--volume={mounts[0]}"
+                return podman.run(*options, engines.IMAGE, "env").stdout
+
+            def in_docker(runtime: str, variable: str, mounts: list[str]) -> str:
+                return docker.run(["env"], [variable], Runtime=runtime, Binds=mounts)
+
+            daemon = json.loads(engines.example("daemon.json"))
+            with engines.Docker(sandbox, folder, daemon) as docker:
+                compare("Docker", in_docker, folder, machine)
+            compare("Podman", in_podman, folder, machine)
+
+
+if __name__ == "__main__":
+    main()

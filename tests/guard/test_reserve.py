@@ -1,0 +1,73 @@
+"""The plugin's side, over gRPC."""
+
+import json
+
+import grpc
+import pytest
+
+from nomad_gpu.access import grants
+from tests.guard.host import grants_in
+from tests.support.waiting import until
+
+
+def test_reserve_returns_a_token_whose_grant_is_on_disk(new_plugin):
+    plugin = new_plugin("nvlink-pairs-4").start(access="guarded")
+    first, second, *_ = plugin.ids
+    one, other = plugin.reserve(first), plugin.reserve(second)
+    assert one.envs.keys() & other.envs.keys() == {"NOMAD_GPU_UUIDS"}
+    (token,) = grants_in(one.envs).values()
+    file = plugin.state_dir / grants.FILE
+    assert token not in file.read_text()
+    assert file.stat().st_mode & 0o777 == 0o600
+
+    size = file.stat().st_size
+    plugin.machine.fault(fate="hang")
+    for _ in range(50):
+        plugin.reserve(second)
+    assert file.stat().st_size == size
+    assert grants.load(str(plugin.state_dir)).device_ids[grants.digest(token)] == [first]
+
+
+def test_after_a_reboot_a_grant_follows_its_gpu_to_a_new_minor(new_plugin):
+    plugin = new_plugin("rtx2080").start(access="guarded")
+    (uuid,) = plugin.ids
+    (token,) = grants_in(plugin.reserve(uuid).envs).values()
+    plugin.shut_down()
+    for file in plugin.state_dir.glob("*.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"boot_id": "an earlier one"}))
+    plugin.machine.set(0, minor=5)
+    plugin.close()
+    plugin.start(access="guarded")
+    assert until(lambda: grants.load(str(plugin.state_dir)).claims)[uuid].minor == 5
+    assert grants.load(str(plugin.state_dir)).device_ids == {grants.digest(token): [uuid]}
+
+
+def test_gpus_are_unhealthy_while_grants_cannot_be_saved(new_plugin):
+    plugin = new_plugin("nvlink-pairs-4")
+    plugin.state_dir.touch()  # which stops even root
+    plugin.start(access="guarded")
+    reason = f"grants cannot be saved in {plugin.state_dir}"
+    until(lambda: [reason in why for why in plugin.unhealthy.values()] == [True] * 4)
+    plugin.state_dir.unlink()
+    until(lambda: len(plugin.healthy) == 4)
+
+    plugin.reserve(plugin.ids[0])
+    before = grants.load(str(plugin.state_dir))
+    obstacle = plugin.state_dir / f".{grants.FILE}.new"
+    obstacle.mkdir()
+    with pytest.raises(grpc.RpcError, match=reason):
+        plugin.reserve(plugin.ids[0])
+    until(lambda: not plugin.healthy)
+    obstacle.rmdir()
+    until(lambda: len(plugin.healthy) == 4)
+    assert grants.load(str(plugin.state_dir)) == before
+
+
+def test_a_damaged_file_is_set_aside(new_plugin):
+    plugin = new_plugin("rtx2080")
+    plugin.state_dir.mkdir()
+    (plugin.state_dir / grants.FILE).write_text('{"format": 1, "gra')
+    plugin.start(access="guarded")
+    assert grants_in(plugin.reserve(*plugin.ids).envs)
+    assert (plugin.state_dir / "grants.unreadable").read_text() == '{"format": 1, "gra'
+    assert len(plugin.logged("cannot read the grants")) == 1

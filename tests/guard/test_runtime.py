@@ -1,0 +1,184 @@
+"""The executable alone, in front of runtimes that only say how they were called."""
+
+import json
+import os
+import signal
+import subprocess
+import uuid
+from pathlib import Path
+
+import pytest
+
+from nomad_gpu import executables
+from nomad_gpu.access import grants
+from nomad_gpu.access.nodes import Claim
+from tests.guard import engines
+from tests.support.prerequisites import need_root
+
+TOKEN = "7" * 64
+GRANT = f"{grants.variable(TOKEN)}={TOKEN}"
+
+
+class Guard:
+    def __init__(self, sandbox, folder):
+        self.sandbox, self.folder = sandbox, folder
+        self.state_dir, self.bindings_dir = folder / "state", folder / "bindings"
+        self.spec = folder / "config.json"
+        self.allocation = folder / str(uuid.uuid4())
+        (self.gpu,) = sandbox.machine.uuids
+        self.settings = {"state_dir": self.state_dir, "bindings_dir": self.bindings_dir}
+        for name in ("runtime", "nvidia_runtime"):
+            self.settings[name] = program = folder / name
+            program.write_text(f'#!/bin/sh\necho {name} "$@"\ngrep SigIgn /proc/$$/status\n')
+            program.chmod(0o755)
+        engines.isolate(sandbox)
+        self.configure()
+        self.state_dir.mkdir()
+        self.grant({self.gpu: Claim(self.gpu, 0)})
+
+    def configure(self, **changes):
+        engines.configure_guard(self.sandbox, self.settings | changes)
+
+    def grant(self, claims):
+        grants.save(str(self.state_dir), grants.Grants({grants.digest(TOKEN): [self.gpu]}, claims))
+
+    def launch(self, *arguments, **environment):
+        return self.sandbox.run(
+            subprocess.Popen,
+            [executables.find("nomad-gpu-runtime"), *arguments],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            cwd=self.folder,
+            env=environment,
+        )
+
+    def call(self, *arguments, **environment):
+        return self.launch(*arguments, **environment).communicate(timeout=60)[0]
+
+    def describe(self, *env, nomad=True):
+        mounts = [{"source": f"{self.allocation}/alloc", "destination": "/alloc"}] * nomad
+        self.spec.write_text(json.dumps({"process": {"env": env}, "mounts": mounts}, indent=3))
+
+    def create(self, *env, nomad=True):
+        self.describe(*env, nomad=nomad)
+        return self.call("create", "id")
+
+
+@pytest.fixture
+def guard(simulate, sandbox_for, new_folder):
+    need_root()
+    return Guard(sandbox_for(simulate("rtx2080"), files=True), new_folder())
+
+
+def test_who_is_handed_what(guard):
+    for command in ("create", "run", "restore"):
+        guard.describe(GRANT)
+        assert guard.call(command, "id").startswith(f"nvidia_runtime {command} id\n")
+    assert guard.create("NVIDIA_VISIBLE_DEVICES=all").startswith("runtime create id\n")
+    call, ignored = guard.call("--as-nvidia", "kill", "id", "9").splitlines()
+    assert call == "runtime kill id 9"
+    assert not int(ignored.split()[1], 16) & 1 << signal.SIGPIPE - 1
+
+
+def test_a_container_from_outside_nomad_is_untouched(guard):
+    guard.describe(GRANT, "NVIDIA_VISIBLE_DEVICES=all", nomad=False)
+    before = guard.spec.read_bytes()
+    output = guard.call("create", "id", PYTHONPROFILEIMPORTTIME="1")
+    assert "\nruntime create id\n" in output
+    assert "nomad_gpu.access.grants" not in output  # the only code that looks at state_dir
+    assert guard.call("--as-nvidia", "create", "id").startswith("nvidia_runtime create id\n")
+    assert guard.spec.read_bytes() == before
+
+
+def test_it_imports_nothing_heavy(guard):
+    guard.describe(GRANT)
+    lines = guard.call("create", "id", PYTHONPROFILEIMPORTTIME="1").splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "nomad_gpu.access.guard.bindings" in imported
+    assert not imported & {"grpc", "pynvml", "msgspec", "asyncio", "dataclasses", "logging"}
+
+
+def link_to_a_copy(file):
+    file.symlink_to(file.rename(file.with_name("copy")))
+
+
+def make_a_pipe(file):
+    file.unlink()
+    os.mkfifo(file)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        Path.unlink,
+        link_to_a_copy,
+        make_a_pipe,
+        lambda file: os.truncate(file, 2**32),
+        lambda file: file.write_text("[" * 100_000),
+        lambda file: file.write_text(file.read_text().replace('"format": 1', '"format": 2')),
+    ],
+)
+def test_unreadable_grants_stop_only_gpu_tasks(guard, spoil):
+    spoil(guard.state_dir / grants.FILE)
+    guard.describe(GRANT)
+    refusal = guard.call("--log", "log.json", "create", "id")
+    assert f"cannot read {guard.state_dir}/grants.json" in refusal
+    logged = json.loads((guard.folder / "log.json").read_text())
+    assert logged == {"level": "error", "msg": refusal.strip()}
+    assert guard.create().startswith("runtime create")
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda path: path.chmod(0o777), lambda path: os.chown(path, 1, 1), link_to_a_copy]
+)
+def test_bindings_that_others_could_change_are_not_trusted(guard, spoil):
+    guard.bindings_dir.mkdir()
+    spoil(guard.bindings_dir)
+    assert "that only root can write" in guard.create(GRANT)
+
+
+def test_of_allocations_that_race_for_a_token_one_wins(guard):
+    bundles = [guard.folder / str(number) for number in range(8)]
+    for bundle in bundles:
+        guard.allocation = guard.folder / str(uuid.uuid4())
+        guard.describe(GRANT)
+        bundle.mkdir()
+        guard.spec.rename(bundle / "config.json")
+    racing = [guard.launch("create", "-b", bundle, "id") for bundle in bundles]
+    outputs = [process.communicate(timeout=60)[0] for process in racing]
+    assert sum("nvidia_runtime create" in output for output in outputs) == 1
+    assert sum("belongs to another allocation" in output for output in outputs) == 7
+
+
+def test_after_a_reboot_a_task_waits_for_the_plugin_to_find_its_gpu(guard):
+    guard.grant({})
+    guard.describe(GRANT)
+    waiting = guard.launch("create", "id")
+    with pytest.raises(subprocess.TimeoutExpired):
+        waiting.wait(1)
+    guard.grant({guard.gpu: Claim(guard.gpu, 0)})
+    assert waiting.communicate(timeout=60)[0].startswith("nvidia_runtime create")
+    assert "/dev/nvidia0" in guard.spec.read_text()
+
+
+def test_a_mistake_in_the_settings_stops_only_gpu_tasks(guard):
+    guard.configure(statedir="/srv")
+    assert 'correct /etc/nomad-gpu/runtime.json on this node: "statedir"' in guard.create(GRANT)
+    assert guard.create().startswith("runtime create")
+    assert guard.create(nomad=False).startswith("runtime create")
+    assert guard.call("delete", "id").startswith("runtime delete")
+
+
+def test_a_job_cannot_forge_a_line_in_the_log(guard):
+    warning, call, _ = guard.create("NOMAD_GPU_GRANT_\n\x1b[2Jforged=x").splitlines()
+    assert r"NOMAD_GPU_GRANT_\n\x1b[2Jforged is not a grant" in warning
+    assert call == "runtime create id"
+
+
+def test_a_spec_that_cannot_be_understood_is_refused(guard):
+    for text in ("{", '{"mounts": 1}'):
+        guard.spec.write_text(text)
+        refused = guard.launch("create", "id")
+        assert refused.communicate(timeout=60)[0].startswith("nomad-gpu-runtime: ")
+        assert refused.returncode == 1

@@ -1,0 +1,94 @@
+"""The rules by which grants are issued, read and bound."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nomad_gpu.access import grants
+from nomad_gpu.access.grants import Grants
+from nomad_gpu.access.guard.bindings import bind
+from nomad_gpu.access.nodes import Claim
+
+CLAIMS = {
+    "GPU-a": Claim("GPU-a", 0),
+    "GPU-b": Claim("GPU-b", 1),
+    "GPU-c::0": Claim("GPU-c", 2),
+    "GPU-c::1": Claim("GPU-c", 2),
+}
+FIRST, SECOND = "1" * 64, "2" * 64
+
+
+def issued(*reservations):
+    current = Grants({}, CLAIMS)
+    for token, ids in reservations:
+        current = grants.issue(current, token, ids)
+    return current
+
+
+def stored(fields):
+    return {"grants": {"digest": ["id"]}, "boot_id": "now", "devices": {"id": fields}}
+
+
+def test_reserving_one_device_revokes_the_whole_older_grant():
+    current = issued((FIRST, ["GPU-a", "GPU-b"]), (SECOND, ["GPU-b"]))
+    assert current.device_ids == {grants.digest(SECOND): ["GPU-b"]}
+
+
+def test_a_replica_does_not_revoke_its_sibling():
+    assert len(issued((FIRST, ["GPU-c::0"]), (SECOND, ["GPU-c::1"])).device_ids) == 2
+
+
+def test_sharing_a_gpu_revokes_the_grant_from_when_it_was_exclusive():
+    current = grants.issue(Grants({"old": ["GPU-c"]}, CLAIMS), FIRST, ["GPU-c::0"])
+    assert "old" not in current.device_ids
+
+
+@given(st.lists(st.sets(st.sampled_from(sorted(CLAIMS)), min_size=1), min_size=1))
+def test_no_id_is_ever_in_two_grants(reservations):
+    current = issued(*((grants.new_token(), ids) for ids in reservations))
+    held = [one for ids in current.device_ids.values() for one in ids]
+    assert len(held) == len(set(held))
+    assert sorted(reservations[-1]) in current.device_ids.values()
+
+
+def test_a_token_binds_to_the_first_allocation():
+    current = issued((FIRST, ["GPU-a"]), (SECOND, ["GPU-b"]))
+    bindings, ids, rejections = bind({"A": FIRST}, "mine", current, {"revoked": "long gone"})
+    assert (bindings, ids, rejections) == ({grants.digest(FIRST): "mine"}, ["GPU-a"], [])
+    assert bind({"A": FIRST}, "mine", current, bindings) == (bindings, ids, [])
+    _, ids, rejections = bind({"A": FIRST, "B": SECOND}, "theirs", current, bindings)
+    assert (ids, rejections) == (["GPU-b"], ["A belongs to another allocation"])
+
+
+@pytest.mark.parametrize("token", ["", "../grants", SECOND, grants.digest(FIRST), "\ud800" * 64])
+def test_other_text_is_no_token(token):
+    bindings, ids, rejections = bind({"A": token}, "mine", issued((FIRST, ["GPU-a"])), {})
+    assert (bindings, ids, len(rejections)) == ({}, [], 1)
+
+
+@pytest.mark.parametrize("uuid", ["GPU-fef8089b-4820", "MIG-GPU-fef8089b/1/0", "36baf986-26a8"])
+def test_a_reboot_keeps_the_grants_and_forgets_the_numbers(uuid):
+    content = stored([uuid, 3, None, None])
+    assert grants.decode(content, "now") == Grants({"digest": ["id"]}, {"id": Claim(uuid, 3)})
+    assert grants.decode(content, "later") == Grants({"digest": ["id"]}, {})
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {},
+        stored(["all", 0, None, None]),
+        stored(["GPU-a,GPU-b", 0, None, None]),
+        stored(["nvidia.com/gpu=all", 0, None, None]),
+        stored(["GPU-a\n", 0, None, None]),
+        stored(["GPU-a", "/../sda", None, None]),
+        stored(["GPU-a", True, None, None]),
+        stored(["GPU-a", 0, -1, 0]),
+        stored(["GPU-a", 0]),
+        stored(["GPU-a", 0, None, None]) | {"grants": {"digest": "id"}},
+        stored(["GPU-a", 0, None, None]) | {"grants": {"digest": [[]]}},
+    ],
+)
+def test_a_malformed_file_is_rejected(content):
+    with pytest.raises(ValueError, match="malformed"):
+        grants.decode(content, "now")
