@@ -16,6 +16,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2]))
 
+from nomad_gpu import executables
 from nomad_gpu.access import grants
 from nomad_gpu.access.nodes import Claim
 from nomad_gpu.sim import profile
@@ -23,7 +24,7 @@ from nomad_gpu.sim.machine import Machine
 from nomad_gpu.sim.sandbox import Sandbox
 from tests.guard import engines
 
-PAIRS = 40
+ROUNDS = 30
 TARGET_MS = 100
 
 
@@ -40,22 +41,20 @@ def new_task(folder: Path, machine: Machine) -> tuple[str, list[str]]:
 def compare(
     name: str, run: Callable[[str, str, list[str]], str], folder: Path, on: Machine
 ) -> None:
-    lives: dict[str, list[float]] = {"runc": [], "nomad-gpu": []}
-    for _ in range(PAIRS):
+    lives: dict[str, list[float]] = {"runc": [], "nomad-gpu": [], "no-launcher": []}
+    for _ in range(ROUNDS):
         for runtime, times in lives.items():
             task = new_task(folder, on)
             started = time.perf_counter()
             output = run(runtime, *task)
             times.append(1000 * (time.perf_counter() - started))
-            if (on.uuids[0] in output) != (runtime == "nomad-gpu"):
+            if (on.uuids[0] in output) != (runtime != "runc"):
                 sys.exit(f"under {name} and {runtime}, the container printed {output!r}")
-    added = [guarded - bare for bare, guarded in zip(*lives.values(), strict=True)]
-    low, median, high = statistics.quantiles(added)
-    print(
-        f"The guard adds {median:.0f} ms to a container's life under {name} (quartiles {low:.0f} "
-        f"and {high:.0f}, {PAIRS} pairs; {statistics.median(lives['runc']):.0f} ms without it; "
-        f"target at most {TARGET_MS})"
-    )
+    bare = lives.pop("runc")
+    print(f"{name}: a container's life takes {statistics.median(bare):.0f} ms without the guard")
+    for label, times in zip(("as documented", "with no launcher"), lives.values(), strict=True):
+        low, median, high = statistics.quantiles(a - b for a, b in zip(times, bare, strict=True))
+        print(f"  {label}, the guard adds {median:.0f} ms (quartiles {low:.0f} and {high:.0f})")
 
 
 def main() -> None:
@@ -65,10 +64,12 @@ def main() -> None:
         folder = Path(scratch)
         machine = Machine.create(folder / "machine", profile.load("dual-socket-8"))
         with Sandbox(machine, network=True) as sandbox:
-            engines.isolate(sandbox)
+            engines.set_up(sandbox)
             settings = {"state_dir": folder, "bindings_dir": folder / "bindings"}
             engines.configure_guard(sandbox, settings | {"nvidia_runtime": "runc"})
-            podman = engines.Podman(sandbox, folder, engines.example("containers.conf"))
+            guard = str(executables.find("nomad-gpu-runtime"))
+            lines = engines.example("containers.conf") + f'no-launcher = ["{guard}"]\n'
+            podman = engines.Podman(sandbox, folder, lines)
 
             def in_podman(runtime: str, variable: str, mounts: list[str]) -> str:
                 options = f"--runtime={runtime}", f"--env={variable}", f"--volume={mounts[0]}"
@@ -78,9 +79,11 @@ def main() -> None:
                 return docker.run(["env"], [variable], Runtime=runtime, Binds=mounts)
 
             daemon = json.loads(engines.example("daemon.json"))
+            daemon["runtimes"]["no-launcher"] = {"path": guard}
             with engines.Docker(sandbox, folder, daemon) as docker:
                 compare("Docker", in_docker, folder, machine)
             compare("Podman", in_podman, folder, machine)
+    print(f"Medians of {ROUNDS} rounds. The target is at most {TARGET_MS} ms added.")
 
 
 if __name__ == "__main__":

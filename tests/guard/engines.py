@@ -20,6 +20,7 @@ from nomad_gpu.access.guard import config
 from nomad_gpu.sim.sandbox import Sandbox
 
 EXAMPLES = Path(__file__).parents[2] / "examples/guard"
+LAUNCHER = "/run/nomad-gpu-runtime"  # in the sandbox's own /run
 IMAGE = "localhost/probe:1"
 CUDA_IMAGE = "localhost/cuda:1"  # asks for every GPU, as NVIDIA's images do
 
@@ -30,21 +31,27 @@ _PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 
 def example(name: str) -> str:
-    guard = executables.find("nomad-gpu-runtime")
-    return (EXAMPLES / name).read_text().replace("/usr/local/bin/nomad-gpu-runtime", str(guard))
+    return (EXAMPLES / name).read_text().replace("/usr/local/libexec/nomad-gpu-runtime", LAUNCHER)
 
 
-def isolate(sandbox: Sandbox) -> None:
+def install_launcher(sandbox: Sandbox, guard: Path) -> None:
+    script = example("launcher").replace("/usr/local/bin/nomad-gpu-runtime", str(guard))
+    sandbox.run(Path(LAUNCHER).write_text, script)
+    sandbox.run(Path(LAUNCHER).chmod, 0o755)
+
+
+def set_up(sandbox: Sandbox) -> None:
     for folder in _HIDDEN:
         sandbox.hide(Path(folder))
     sandbox.run(Path("/dev/log").unlink, missing_ok=True)
+    install_launcher(sandbox, executables.find("nomad-gpu-runtime"))
 
 
 def configure_guard(sandbox: Sandbox, settings: Mapping[str, object]) -> None:
     sandbox.run(Path(config.DEFAULT_FILE).write_text, json.dumps(settings, default=str))
 
 
-def _root_filesystem() -> bytes:
+def root_filesystem() -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", dereference=True) as archive:
         folder = tarfile.TarInfo("bin")
@@ -81,7 +88,7 @@ class Docker:
             self._wait_until_ready()
             for name, change in _IMAGES.items():
                 query = urlencode({"fromSrc": "-", "repo": name, "changes": change})
-                self.api("POST", f"images/create?{query}", _root_filesystem())
+                self.api("POST", f"images/create?{query}", root_filesystem())
         except BaseException:
             self.__exit__()
             raise
@@ -140,7 +147,7 @@ class Podman:
             *("podman", f"--root={folder}/podman", "--storage-driver=vfs"),
             *("--cgroup-manager=cgroupfs", "--events-backend=none"),
         ]
-        (folder / "image.tar").write_bytes(_root_filesystem())
+        (folder / "image.tar").write_bytes(root_filesystem())
         for name, change in _IMAGES.items():
             changes = [f"--change=ENV {variable}" for variable in change.split()[1:]]
             done = self.call("import", *changes, f"{folder}/image.tar", name)

@@ -28,7 +28,7 @@ class Host:
         need_command("runc")
         need_command("busybox")
         self.sandbox, self.folder, self.machine = sandbox, folder, sandbox.machine
-        engines.isolate(sandbox)
+        engines.set_up(sandbox)
         self.minors = {
             part.uuid: gpu.minor for gpu in self.machine.spec.gpus for part in (gpu, *gpu.slices)
         }

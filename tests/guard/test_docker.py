@@ -229,8 +229,11 @@ def test_a_grant_lasts_until_its_gpu_is_reserved_again(new_cluster, new_folder):
     volume = new_folder()
     (volume / "file").write_text("env FROM_THE_VOLUME=yes\n")
     client = f'host_volume "data" {{ path = "{volume}" }}'
+    client += f'\nchroot_env {{ "{need_command("busybox")}" = "/bin/sh" }}'
     cluster = new_cluster("rtx2080", dev=False, client=client)
     agent = cluster.agent
+    in_exec = jobs.run(agent, jobs.shell_job("echo /dev/nvidia*", driver="exec"))
+    assert set(in_exec.split()) == cluster.host.nodes_for(*cluster.host.machine.uuids)
     first = cluster.submit(
         1,
         group='volume "data" {\ntype = "host"\nsource = "data"\n}',

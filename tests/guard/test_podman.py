@@ -2,17 +2,22 @@
 
 import json
 import os
+import shutil
+import signal
 import stat
+import subprocess
 import uuid
 from pathlib import Path
 
 import pytest
 
+import nomad_gpu
 from tests.guard import engines
 from tests.guard.engines import CUDA_IMAGE, IMAGE
 from tests.guard.host import COMMON, Host
-from tests.support.prerequisites import need_command
+from tests.support.prerequisites import need, need_command
 
+NOBODY = 65534
 UNRESERVED = "reaches an NVIDIA device that it has not reserved"
 WAYS_TO_ASK = [
     "--env=NVIDIA_VISIBLE_DEVICES=all",
@@ -167,3 +172,46 @@ def test_a_slice_and_its_replicas_get_only_its_own_capabilities(new_node):
     for capability in ("nvidia-cap1", "nvidia-cap156"):  # management, and a neighbour
         assert f"/dev/nvidia-caps/{capability}" in host.paths.values()
         assert UNRESERVED in node.refusal(*tasks[0], f"--device=/dev/nvidia-caps/{capability}")
+
+
+def test_rootless_containers_run_as_before(new_node, new_folder, cleanup):
+    node, home = new_node("rtx2080"), new_folder()
+    sandbox = node.host.sandbox
+    # The tests' own Python may be out of this user's reach. The guard needs no other package.
+    python = need(shutil.which("python3", path="/usr/bin"), "the system's Python")
+    shutil.copytree(Path(nomad_gpu.__file__).parent, home / "nomad_gpu")
+    guard = home / "guard"
+    guard.write_text(f"#!{python}\nfrom nomad_gpu.access.guard.main import main\nexit(main())\n")
+    guard.chmod(0o755)
+    engines.install_launcher(sandbox, guard)
+    (home / "containers.conf").write_text(engines.example("containers.conf"))
+    os.chown(home, NOBODY, NOBODY)
+    sandbox.run(os.chmod, "/dev/shm", 0o1777)
+    variables = dict.fromkeys(("HOME", "XDG_RUNTIME_DIR", "TMPDIR"), str(home))
+    variables |= node.podman.environment | {"CONTAINERS_CONF": f"{home}/containers.conf"}
+
+    def as_nobody(*command, **options):
+        # Popen's own `user` would fork, which gRPC's threads do not survive.
+        drop = ("setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups")
+        options |= {"env": variables, "cwd": home, "capture_output": True}
+        return sandbox.run(subprocess.run, [*drop, *command], **options)
+
+    def run(*options):
+        podman = ("podman", "--storage-driver=vfs", "--cgroup-manager=cgroupfs", "run", "--rm")
+        rootfs = ("--network=none", "--rootfs", home / "root")
+        return as_nobody(*podman, *options, *rootfs, "/bin/env", text=True)
+
+    @cleanup.callback
+    def end_podmans_pause_process():
+        for file in home.glob("libpod/tmp/pause.pid"):
+            os.kill(int(file.read_text()), signal.SIGKILL)
+
+    need(not as_nobody("unshare", "--user", "true").returncode, "user namespaces")
+    as_nobody("tar", "x", "--one-top-level=root", input=engines.root_filesystem(), check=True)
+    grant = node.reserve(*node.plugin.ids)
+    # A user may mount /proc and /sys only while no part of the host's is covered.
+    sandbox.run(subprocess.call, ["umount", "/proc/driver", "/sys/bus/pci/devices"])
+    outside = run(*grant, "--env=NVIDIA_VISIBLE_DEVICES=all")
+    assert "NVIDIA_VISIBLE_DEVICES=all" in outside.stdout, outside.stderr
+    assert "NVIDIA_VISIBLE_DEVICES=void" in run(*node.allocation()).stdout
+    assert "so GPU tasks are refused" in run(*node.allocation(), *grant).stderr

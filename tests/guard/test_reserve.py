@@ -1,11 +1,13 @@
 """The plugin's side, over gRPC."""
 
 import json
+import subprocess
 
 import grpc
 import pytest
 
 from nomad_gpu.access import grants
+from nomad_gpu.settings import DEFAULT_STATE_DIR
 from tests.guard.host import grants_in
 from tests.support.waiting import until
 
@@ -61,6 +63,17 @@ def test_gpus_are_unhealthy_while_grants_cannot_be_saved(new_plugin):
     obstacle.rmdir()
     until(lambda: len(plugin.healthy) == 4)
     assert grants.load(str(plugin.state_dir)) == before
+
+
+def test_grants_never_go_to_a_folder_that_the_guard_does_not_read(new_plugin, new_folder):
+    home = new_folder()
+    plugin = new_plugin("rtx2080", files=True, environment={"XDG_STATE_HOME": str(home)})
+    plugin.sandbox.hide(DEFAULT_STATE_DIR)
+    plugin.sandbox.run(subprocess.check_call, ["mount", "-o", "remount,ro", DEFAULT_STATE_DIR])
+    plugin.start(access="guarded", state_dir=str(DEFAULT_STATE_DIR))
+    until(lambda: "(Read-only file system)" in str(plugin.unhealthy))
+    assert len(plugin.logged("GPUs are withdrawn")) == 1
+    assert not list(home.iterdir())
 
 
 def test_a_damaged_file_is_set_aside(new_plugin):

@@ -23,6 +23,7 @@ class Guard:
     def __init__(self, sandbox, folder):
         self.sandbox, self.folder = sandbox, folder
         self.state_dir, self.bindings_dir = folder / "state", folder / "bindings"
+        self.program = executables.find("nomad-gpu-runtime")
         self.spec = folder / "config.json"
         self.allocation = folder / str(uuid.uuid4())
         (self.gpu,) = sandbox.machine.uuids
@@ -31,7 +32,7 @@ class Guard:
             self.settings[name] = program = folder / name
             program.write_text(f'#!/bin/sh\necho {name} "$@"\ngrep SigIgn /proc/$$/status\n')
             program.chmod(0o755)
-        engines.isolate(sandbox)
+        engines.set_up(sandbox)
         self.configure()
         self.state_dir.mkdir()
         self.grant({self.gpu: Claim(self.gpu, 0)})
@@ -45,7 +46,7 @@ class Guard:
     def launch(self, *arguments, **environment):
         return self.sandbox.run(
             subprocess.Popen,
-            [executables.find("nomad-gpu-runtime"), *arguments],
+            [self.program, *arguments],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -79,6 +80,23 @@ def test_who_is_handed_what(guard):
     call, ignored = guard.call("--as-nvidia", "kill", "id", "9").splitlines()
     assert call == "runtime kill id 9"
     assert not int(ignored.split()[1], 16) & 1 << signal.SIGPIPE - 1
+
+
+def test_the_launcher_chooses_as_the_guard_does(guard):
+    guard.program = engines.LAUNCHER
+    assert guard.call("--as-nvidia", "kill", "id").startswith("runtime kill id\n")
+
+    guard.settings.pop("runtime").rename(guard.folder / "runc")
+    guard.configure()
+    environment = {"PATH": f"{guard.folder}:/usr/bin:/bin", "PYTHONPROFILEIMPORTTIME": "1"}
+    direct = guard.call("--as-nvidia", "kill", "id", **environment)
+    assert direct.startswith("runtime kill id\n")  # with no word from Python
+    for command in ("create", "run", "restore"):
+        guard.describe("NVIDIA_VISIBLE_DEVICES=all")
+        assert f"\nruntime {command} id\n" in guard.call(
+            "--as-nvidia", command, "id", **environment
+        )
+        assert "NVIDIA_VISIBLE_DEVICES=void" in guard.spec.read_text()
 
 
 def test_a_container_from_outside_nomad_is_untouched(guard):

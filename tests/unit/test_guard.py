@@ -107,6 +107,7 @@ def test_cuda_visible_devices_adds_up_unless_the_job_set_it(given, expected):
     [
         (b'\xef\xbb\xbf{"privileged": "allow"}\r\n', None),
         (b'{"privileged": "allow",}', "line 1"),
+        (b'{"privileged": "allow", "runtime": null}', None),
         (b"[]", "not a JSON object"),
         (b'{"privileged": true}', 'must be "allow" or "refuse"'),
         (b'{"privileged": "allow", "statedir": "/x"}', '"statedir" is not a key'),

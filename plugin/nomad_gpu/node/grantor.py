@@ -56,6 +56,8 @@ class Grantor:
                 f"grants cannot be saved in {self._folder} ({files.explain(error)}); "
                 "make it writable for the agent, or free space there"
             )
+            if reason != self._node.state.withheld:
+                log.error("GPUs are withdrawn: %s", reason)
             self._saved = None
             self._node.withhold(reason)
             raise Error(reason) from None

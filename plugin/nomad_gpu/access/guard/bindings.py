@@ -64,9 +64,9 @@ def _locked(folder: str) -> Iterator[None]:
         os.makedirs(folder, 0o700, exist_ok=True)  # noqa: PTH103
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         status = os.fstat(descriptor)
-        # Whoever could write here could move a grant, and whoever could read could hold the lock.
         if status.st_uid != 0 or status.st_mode & 0o022:
             raise ValueError("others than root may write there")
+        # Whoever could open the folder could hold its lock, and so stop every GPU task.
         if status.st_mode & 0o055:
             os.fchmod(descriptor, 0o700)
         fcntl.flock(descriptor, fcntl.LOCK_EX)

@@ -21,6 +21,7 @@ class Config:
     program, and must still be able to start and stop."""
 
     def __init__(self, written: dict[str, object], problem: str | None = None) -> None:
+        written = {key: value for key, value in written.items() if value is not None}
         mistakes = {key: why for key, value in written.items() if (why := _mistake(key, value))}
         values = {key: str(value) for key, value in written.items() if key not in mistakes}
         self.problem = problem or "; ".join(mistakes.values()) or None

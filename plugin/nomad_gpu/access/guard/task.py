@@ -22,14 +22,15 @@ def admit(spec: Spec, allocations: set[str], call: Call, settings: config.Config
         if spec.privileged:
             _check_privilege(call, settings)
             warn("the task is privileged (CAP_SYS_ADMIN), so it can reach GPUs it did not reserve")
-        claims = _claims(spec, allocations, settings, warn)
+        tokens = {k: v for k, v in spec.environment.items() if k.startswith(GRANT_PREFIX)}
+        claims = _claims(tokens, allocations, settings, warn) if tokens else []
         if spec.privileged and not claims:
             return call.as_nvidia  # such as an exporter that watches every GPU
         nodes = host.numbers(device_nodes(claims)) if claims else {}
         spec.request_only([claim.uuid for claim in claims])
         if not spec.privileged:
             routes = _unreserved(spec, {*nodes.values(), *host.drm_numbers(claims)})
-            _close(routes, ambiguous=len(allocations) > 1)
+            _close(routes, ambiguous=bool(tokens) and len(allocations) > 1)
         spec.add_devices(nodes)
     except Error as error:
         raise Error(f"{who}: {error}") from None
@@ -53,11 +54,11 @@ def _check_settings(settings: config.Config) -> None:
 
 
 def _claims(
-    spec: Spec, allocations: set[str], settings: config.Config, warn: Callable[[str], None]
+    tokens: dict[str, str],
+    allocations: set[str],
+    settings: config.Config,
+    warn: Callable[[str], None],
 ) -> list[Claim]:
-    tokens = {k: v for k, v in spec.environment.items() if k.startswith(GRANT_PREFIX)}
-    if not tokens:
-        return []
     if len(allocations) > 1:
         warn("the task mounts folders of several allocations, so it gets no GPU; remove the others")
         return []
