@@ -1,0 +1,202 @@
+"""The part of an agent's config that GPUs depend on, and Nomad's rules for merging it."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from nomad_gpu.agent.syntax import Body, Item, bodies
+
+_SWITCHES = re.compile(r"dev(-\w+)?|client")
+
+
+class Place(Struct, frozen=True):
+    file: str
+    line: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+
+class Problem(Struct, frozen=True):
+    """Why a file cannot be used."""
+
+    code: str
+    place: Place
+    reason: str
+    fix: str
+    read_anyway: bool = False
+
+
+class Block(Struct, frozen=True):
+    """A `plugin` block."""
+
+    config: dict[str, Any] = {}
+    place: Place | None = None
+    places: dict[str, Place] = {}  # of the keys in `config`
+    strays: dict[str, Place] = {}  # keys beside `config`, which Nomad silently drops
+
+
+class Config(Struct, frozen=True):
+    """Empty and false stand for "not set", as they do in Nomad."""
+
+    files: tuple[str, ...] = ()
+    problems: tuple[Problem, ...] = ()
+    data_dir: str = ""
+    plugin_dir: str = ""
+    client: bool = False
+    client_state_dir: str = ""
+    options: dict[str, Any] = {}
+    plugins: dict[str, Block] = {}
+    bind_addr: str = ""
+    http_addr: str = ""
+    http_port: str = ""
+    tls: bool = False
+    places: dict[str, Place] = {}  # of data_dir, plugin_dir and client.enabled
+    version: tuple[int, ...] = ()  # known only of a running agent
+
+    @property
+    def plugin_folder(self) -> Path | None:
+        if self.plugin_dir:
+            return Path(self.plugin_dir)
+        return Path(self.data_dir, "plugins") if self.data_dir else None
+
+    @property
+    def client_folder(self) -> Path | None:
+        if self.client_state_dir:
+            return Path(self.client_state_dir)
+        return Path(self.data_dir, "client") if self.data_dir else None
+
+    @property
+    def complete(self) -> bool:
+        """If not, whatever seems to be missing may be in a file that could not be read."""
+        return all(problem.read_anyway for problem in self.problems)
+
+    @property
+    def address(self) -> str:
+        host = next(iter((self.http_addr or self.bind_addr).split()), "")
+        if host in ("", "0.0.0.0", "::") or "{{" in host:  # only Nomad can fill in a template
+            host = "127.0.0.1"
+        host = f"[{host}]" if ":" in host and "[" not in host else host
+        return f"{'https' if self.tls else 'http'}://{host}:{self.http_port or 4646}"
+
+
+def merge(first: Config, second: Config) -> Config:
+    """What is set later wins. So nothing can turn client mode off again."""
+    later = {key: value for key, value in asdict(second).items() if value}
+    plugins = dict(first.plugins)
+    for label, block in second.plugins.items():
+        if block.config or label not in plugins:  # settings are replaced whole, never by key
+            plugins[label] = block
+    return replace(
+        replace(first, **later),
+        files=first.files + second.files,
+        problems=first.problems + second.problems,
+        options=first.options | second.options,
+        places=first.places | second.places,
+        plugins=plugins,
+    )
+
+
+def from_file(file: str, body: Body) -> Config:
+    client = body.inside("client")
+    named = {
+        "data_dir": body.named("data_dir"),
+        "plugin_dir": body.named("plugin_dir"),
+        "client.enabled": client.named("enabled"),
+    }
+    blocks = ((item, one) for item in body.inside("plugin").items for one in bodies(item.value))
+    return Config(
+        files=(file,),
+        problems=tuple(_repeated(file, *named[key][:2]) for key in _twice(named)),
+        data_dir=_text(body.value("data_dir")),
+        plugin_dir=_text(body.value("plugin_dir")),
+        client=_true(client.value("enabled")),
+        client_state_dir=_text(client.value("state_dir")),
+        options=_plain_keys(client.inside("options")),
+        plugins={item.key: _block(file, item.line, one) for item, one in blocks},
+        bind_addr=_text(body.value("bind_addr")),
+        http_addr=_text(body.inside("addresses").value("http")),
+        http_port=_text(body.inside("ports").value("http")),
+        tls=_true(body.inside("tls").value("http")),
+        places={key: Place(file, items[-1].line) for key, items in named.items() if items},
+    )
+
+
+def from_flags(arguments: Sequence[str]) -> tuple[list[str], Config]:
+    """The -config paths among what follows `nomad agent`, and what the other flags set."""
+    paths, values = [], {}
+    for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        if word.startswith("-"):
+            name, equals, value = word.lstrip("-").partition("=")
+            values[name] = value if equals else "true" if _SWITCHES.fullmatch(name) else following
+            if name == "config":
+                paths.append(values[name])
+    return paths, Config(
+        data_dir=values.get("data-dir", ""),
+        plugin_dir=values.get("plugin-dir", ""),
+        client=any(_true(value) for name, value in values.items() if _SWITCHES.fullmatch(name)),
+        client_state_dir=values.get("state-dir", ""),
+        bind_addr=values.get("bind", ""),
+    )
+
+
+def from_report(report: dict[str, Any]) -> Config:
+    """From the `config` of /v1/agent/self, in which Nomad has done the merging."""
+    client = report.get("Client") or {}
+    version = report.get("Version") or {}
+    return Config(
+        files=tuple(report.get("Files") or ()),
+        data_dir=report.get("DataDir") or "",
+        plugin_dir=report.get("PluginDir") or "",
+        client=bool(client.get("Enabled")),
+        client_state_dir=client.get("StateDir") or "",
+        options=client.get("Options") or {},
+        plugins={
+            one["Name"]: Block({k: v for k, v in (one["Config"] or {}).items() if v is not None})
+            for one in report.get("Plugins") or ()
+        },
+        version=tuple(map(int, re.findall(r"\d+", version.get("Version", ""))[:3])),
+    )
+
+
+def _block(file: str, line: int, body: Body) -> Block:
+    config = body.inside("config")
+    strays = (item for item in body.items if item.key.lower() not in ("config", "args"))
+    return Block(
+        config=_plain_keys(config),
+        place=Place(file, line),
+        places={item.key: Place(file, item.line) for item in config.items},
+        strays={item.key: Place(file, item.line) for item in strays},
+    )
+
+
+def _twice(named: dict[str, list[Item]]) -> list[str]:
+    return [key for key in ("data_dir", "plugin_dir") if len(named[key]) > 1]
+
+
+def _repeated(file: str, first: Item, second: Item) -> Problem:
+    reason = f"{second.key} is already set on line {first.line}"
+    return Problem("config-syntax", Place(file, second.line), reason, "Keep only one.", True)
+
+
+def _plain_keys(body: Body) -> dict[str, Any]:
+    return {item.key: _plain(item.value) for item in body.items}
+
+
+def _plain(value: Any) -> Any:
+    """In the shape that Nomad reports: every block is a list of objects."""
+    if isinstance(value, list):
+        return [_plain_keys(one) if isinstance(one, Body) else _plain(one) for one in value]
+    return [_plain_keys(value)] if isinstance(value, Body) else value
+
+
+def _text(value: object) -> str:
+    return str(value) if isinstance(value, str | int) else ""
+
+
+def _true(value: object) -> bool:
+    return str(value).lower() in ("1", "t", "true")

@@ -1,0 +1,115 @@
+"""What is in a plugin folder, and which file and `plugin` block serve the GPUs."""
+
+import mmap
+import os
+import re
+import stat
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from nomad_gpu.agent.config import Block, Config
+from nomad_gpu.executables import PLUGIN
+
+LABELS = (PLUGIN, "nvidia-gpu")  # both have been in HashiCorp's documentation
+GPU_NAME = re.compile(r"[\w.-]*(nvidia|nomad[-_]gpu)[\w.-]*|gpu", re.IGNORECASE)
+
+_OUR_SCRIPT = b"from nomad_gpu.nomad.main import"
+_GO_MODULE = b"github.com/hashicorp/nomad-device-nvidia"
+_SOURCE_FILES = (".git", "go.mod", "pyproject.toml")
+
+Kind = Literal["ours", "hashicorp", "other", "folder", "checkout", "dangling"]
+
+
+class Entry(Struct, frozen=True):
+    path: Path
+    kind: Kind
+    executable: bool = False
+    target: Path | None = None  # of a link
+
+    @property
+    def label(self) -> str:
+        return self.path.name.removesuffix(".exe")
+
+    @property
+    def serves_gpus(self) -> bool:
+        return self.kind in ("ours", "hashicorp") or (self.kind == "other" and self.label in LABELS)
+
+
+class Folder(Struct, frozen=True):
+    path: Path
+    entries: tuple[Entry, ...] = ()
+    error: OSError | None = None
+
+
+class Choice(Struct, frozen=True):
+    """The name under which the plugin is, or should be, installed."""
+
+    label: str
+    block: Block | None
+    entry: Entry | None  # the GPU plugin of that name
+    rivals: tuple[Entry, ...]  # GPU plugins of other names
+
+
+def scan(path: Path) -> Folder:
+    try:
+        return Folder(path, tuple(map(examine, sorted(path.iterdir()))))
+    except OSError as error:
+        return Folder(path, error=error)
+
+
+def examine(path: Path) -> Entry:
+    """Tells a file by its contents, without running it."""
+    target = path.readlink() if path.is_symlink() else None
+    try:
+        mode = path.stat().st_mode
+    except PermissionError:
+        return Entry(path, "other", True, target)
+    except OSError:
+        return Entry(path, "dangling", False, target)
+    if stat.S_ISDIR(mode):
+        source = any(os.access(path / name, os.F_OK) for name in _SOURCE_FILES)
+        return Entry(path, "checkout" if source else "folder", False, target)
+    return Entry(path, _maker(path) if stat.S_ISREG(mode) else "other", bool(mode & 0o111), target)
+
+
+def choose(config: Config, entries: tuple[Entry, ...]) -> Choice:
+    """A block that exists decides, since it holds the operator's settings."""
+    files = {entry.label: entry for entry in entries if entry.serves_gpus}
+    taken = {entry.label for entry in entries if entry.kind == "other"} - files.keys()
+    blocks = {label for label in config.plugins if GPU_NAME.fullmatch(label)} - taken
+
+    def merit(label: str) -> tuple[bool, ...]:
+        block, entry = config.plugins.get(label), files.get(label)
+        settings = block.config if block else {}
+        return (
+            block is not None,
+            entry is not None and (entry.executable or label in LABELS),
+            entry is not None and entry.kind == "ours",
+            settings.get("enabled") not in (False, "false"),
+            bool(settings),
+            label == PLUGIN,
+            label in LABELS,
+        )
+
+    label = max(sorted({PLUGIN, *files, *blocks}), key=merit)
+    rivals = tuple(entry for entry in entries if entry.serves_gpus and entry.label != label)
+    return Choice(label, config.plugins.get(label), files.get(label), rivals)
+
+
+def _maker(path: Path) -> Kind:
+    real = path.resolve()
+    # Nix puts a wrapper in front of the script.
+    for candidate in (real, real.with_name(f".{real.name}-wrapped")):
+        with (
+            suppress(OSError, ValueError),  # an empty file cannot be mapped
+            candidate.open("rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+        ):
+            if content[:2] == b"#!" and content.find(_OUR_SCRIPT) >= 0:
+                return "ours"
+            if content[:4] == b"\x7fELF" and content.find(_GO_MODULE) >= 0:
+                return "hashicorp"
+    return "other"

@@ -1,0 +1,48 @@
+"""What the plugin would make of a `config` block, after Nomad has converted its values."""
+
+import re
+from typing import Any, NamedTuple
+
+from nomad_gpu import settings
+from nomad_gpu.agent.config import Block, Place
+from nomad_gpu.errors import Error
+from nomad_gpu.settings import DECLARATIONS, Settings
+
+_BOOLS = {"true": True, "1": True, "false": False, "0": False}
+_TEMPLATE = re.compile(r"(?<!\$)\$\{|(?<!%)%\{")
+
+
+class Mistake(NamedTuple):
+    place: Place | None
+    message: str
+
+
+def read(block: Block | None) -> tuple[Settings, list[Mistake]]:
+    """The good settings count despite the bad, so that a typo cannot hide `enabled = false`."""
+    good: dict[str, object] = {}
+    mistakes = []
+    block = block or Block()
+    for key, written in block.config.items():
+        try:
+            value = _convert(key, written, DECLARATIONS[key].type if key in DECLARATIONS else "")
+            settings.parse(good | {key: value})
+            good[key] = value
+        except Error as error:
+            mistakes.append(Mistake(block.places.get(key), str(error)))
+    return settings.parse(good), mistakes
+
+
+def _convert(key: str, value: Any, type_: str) -> object:
+    if type_.startswith("list(") and isinstance(value, list):
+        return [_convert(key, item, type_[5:-1]) for item in value]
+    if type_ == "bool" and isinstance(value, str):
+        return _BOOLS.get(value, value)
+    if type_ == "number" and isinstance(value, float) and value.is_integer():
+        return int(value)
+    if type_ == "string" and isinstance(value, int | float):
+        return str(value).lower()
+    if type_ == "string" and isinstance(value, str):
+        if _TEMPLATE.search(value):
+            raise Error(f"{key} has a template, which Nomad cannot fill in here; write the value")
+        return value.replace("$${", "${").replace("%%{", "%{")
+    return value

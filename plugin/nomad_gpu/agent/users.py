@@ -1,0 +1,108 @@
+"""The user that the agent runs as, and ways to try something in that user's place."""
+
+import os
+import pwd
+import select
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+import msgspec
+
+from nomad_gpu.errors import Error
+
+_T = TypeVar("_T")
+
+
+class User(msgspec.Struct, frozen=True):
+    name: str
+    uid: int
+    gid: int
+    groups: tuple[int, ...] = ()
+    home: str = "/"
+
+
+def by_name(name: str) -> User:
+    if name.isdecimal():
+        return by_id(int(name))
+    try:
+        return by_id(pwd.getpwnam(name).pw_uid)
+    except KeyError:
+        raise Error(f"there is no user {name!r}; name the agent's with --user") from None
+
+
+def by_id(uid: int) -> User:
+    try:
+        entry = pwd.getpwuid(uid)
+    except KeyError:
+        return User(str(uid), uid, uid)
+    groups = tuple(os.getgrouplist(entry.pw_name, entry.pw_gid))
+    return User(entry.pw_name, uid, entry.pw_gid, groups, entry.pw_dir)
+
+
+def acting(user: User) -> User:
+    """Who `attempt` will be: only root can take another's place."""
+    return user if os.geteuid() == 0 else by_id(os.geteuid())
+
+
+def stranger(path: Path, user: User) -> str | None:
+    """An owner of the file or of a folder above it who could make this user run anything."""
+    real = Path(os.path.realpath(path))
+    for part in (real, *real.parents):
+        with suppress(OSError):
+            if (uid := part.stat().st_uid) not in (0, user.uid):
+                return by_id(uid).name
+    return None
+
+
+def attempt(user: User, function: Callable[[], _T], kind: type[_T], seconds: float) -> _T:
+    """Call a function in a child process, as this user if we may. Raises Error or TimeoutError.
+
+    The child is a fork, since the user may be unable to start this Python.
+    """
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        _answer(user, function, writing)
+    os.close(writing)
+    deadline, answer = time.monotonic() + seconds, b""
+    try:
+        while select.select([reading], [], [], max(deadline - time.monotonic(), 0))[0]:
+            if not (more := os.read(reading, 2**16)):
+                break
+            answer += more
+        else:
+            raise TimeoutError
+    finally:
+        os.close(reading)
+        with suppress(ProcessLookupError):
+            os.killpg(child, signal.SIGKILL)
+        os.waitpid(child, os.WNOHANG)  # one that is stuck in the kernel must not hold us up
+    if not answer.startswith(b"+"):
+        raise Error(answer[1:].decode(errors="replace") or "it crashed")
+    return msgspec.json.decode(answer[1:], type=kind)
+
+
+def _answer(user: User, function: Callable[[], object], descriptor: int) -> NoReturn:
+    try:
+        os.setsid()
+        null = os.open(os.devnull, os.O_RDWR)
+        for standard in (0, 1, 2):  # or whoever reads our output would wait for this process too
+            os.dup2(null, standard)
+        try:
+            if os.geteuid() == 0 and user.uid != 0:
+                os.setgroups(user.groups)
+                os.setgid(user.gid)
+                os.setuid(user.uid)
+                # Ours may hold tokens, which are none of that user's business.
+                for name in os.environ.keys() - {"PATH", "LD_LIBRARY_PATH", "LANG"}:
+                    del os.environ[name]
+            answer = b"+" + msgspec.json.encode(function())
+        except Exception as error:  # noqa: BLE001
+            answer = b"-" + str(error).encode(errors="replace")
+        with os.fdopen(descriptor, "wb") as pipe:
+            pipe.write(answer)
+    finally:
+        os._exit(0)

@@ -1,0 +1,80 @@
+"""Follow the chain from the kernel to the scheduler, and say how to mend each broken link.
+
+It changes nothing, and exits with status 1 if a link fails. It reaches Nomad as the nomad command
+does, by NOMAD_ADDR, NOMAD_TOKEN and the TLS variables.
+"""
+
+import argparse
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from rich.console import Console
+from rich.text import Text
+
+from nomad_gpu.cli import agent_options, options
+from nomad_gpu.cli.agent_options import lines, printable
+from nomad_gpu.doctor import chain, facts
+from nomad_gpu.doctor.check_plugin import Advice
+from nomad_gpu.doctor.finding import Finding, count
+from nomad_gpu.install import plan
+
+_STYLES = {"pass": "green", "warn": "bold yellow", "fail": "bold red"}
+_MARGIN = " " * 16
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    agent_options.add(parser)
+    parser.add_argument(
+        "--state-dir", type=Path, metavar="DIR", help="the plugin's (default: from the config)"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=5.0,
+        metavar="SECONDS",
+        help="how long to wait for each of NVML, the plugin, Nomad and Docker (default: 5)",
+    )
+    options.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    found = facts.gather(arguments.config, arguments.user, arguments.state_dir, arguments.timeout)
+    install = None if plan.on_nixos() else agent_options.command("install", arguments)
+    links = chain.judge(found, Advice(agent_options.program(), install), arguments.timeout)
+    broken = [link for link, findings in links.items() if chain.failed(findings)]
+    every = [(link, finding) for link, findings in links.items() for finding in findings]
+    if arguments.json:
+        listed = [{"link": link} | msgspec.to_builtins(finding) for link, finding in every]
+        # In ASCII: a file's name may hold control characters, or not be UTF-8.
+        print(json.dumps({"ok": not broken, "findings": listed}, indent=2))
+    else:
+        console = Console(highlight=False, soft_wrap=True)
+        for link, finding in every:
+            console.print(*_show(link, finding), sep="\n")
+        levels = Counter(finding.level for _, finding in every)
+        summary = f"{count(levels['fail'], 'failure')}, {count(levels['warn'], 'warning')}."
+        console.print(Text(f"\n{summary}" + (f" Start with: {broken[0]}." if broken else "")))
+    return 1 if broken else 0
+
+
+def _show(link: str, finding: Finding) -> Iterator[Text]:
+    message = f"{finding.place}: {finding.message}" if finding.place else finding.message
+    first, *rest = lines(message, len(_MARGIN))
+    yield Text.assemble((finding.level, _STYLES[finding.level]), f"  {link:10}", first)
+    yield from (Text(_MARGIN + line) for line in rest)
+    if finding.fix:
+        yield from (Text(_MARGIN + line) for line in lines(f"Fix: {finding.fix}", len(_MARGIN)))
+    # Never wrapped, so that they can be pasted.
+    yield from (Text.assemble(_MARGIN, "  ", (printable(one), "bold")) for one in finding.commands)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) <= 3600:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 3600")

@@ -1,0 +1,84 @@
+"""Put the plugin where the Nomad agent on this machine loads it.
+
+It links the plugin into the agent's plugin folder, and adds a config file if there is no `plugin`
+block. Whatever it replaces is kept beside that folder. It edits no file, and is safe to repeat.
+"""
+
+import argparse
+
+from nomad_gpu import executables
+from nomad_gpu.agent import folder, locate, plugin_settings
+from nomad_gpu.agent.config import Config
+from nomad_gpu.cli import agent_options
+from nomad_gpu.cli.agent_options import lines, printable
+from nomad_gpu.errors import Error
+from nomad_gpu.install import guard, plan
+from nomad_gpu.install.steps import Step
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    agent_options.add(parser)
+    parser.add_argument("--dry-run", action="store_true", help="only say what would be done")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--uninstall", action="store_true", help="put things back as they were")
+    instead.add_argument(
+        "--guard", action="store_true", help="only print what Docker or Podman needs for the guard"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if plan.on_nixos():
+        raise Error(f"on NixOS the agent's files are generated; {plan.NIXOS_WAY}")
+    if arguments.guard:
+        print(*map(printable, _guard_instructions(arguments).splitlines()), sep="\n")
+        return 0
+    try:
+        return _carry_out(_plan(arguments), arguments)
+    except Error as error:
+        raise Error(printable(str(error))) from error
+
+
+def _guard_instructions(arguments: argparse.Namespace) -> str:
+    try:
+        config = locate.find(arguments.config).config
+    except Error:  # the usual names will do
+        config = Config()
+    entries = folder.scan(config.plugin_folder).entries if config.plugin_folder else ()
+    choice = folder.choose(config, entries)
+    state_dir = plugin_settings.read(choice.block)[0].state_dir
+    return guard.instructions(executables.find(guard.GUARD), choice.label, state_dir)
+
+
+def _plan(arguments: argparse.Namespace) -> plan.Plan:
+    setup = locate.find(arguments.config)
+    if arguments.uninstall:
+        return plan.uninstall(setup)
+    return plan.install(setup, executables.find(executables.PLUGIN), setup.user(arguments.user))
+
+
+def _carry_out(chosen: plan.Plan, arguments: argparse.Namespace) -> int:
+    if chosen.steps:
+        print("Would do:" if arguments.dry_run else "Changes:")
+    else:
+        state = "not" if arguments.uninstall else "already"
+        print(f"Nothing to do: the plugin is {state} installed.")
+    for step in chosen.steps:
+        if not arguments.dry_run:
+            _take(step)
+        print(f"  {printable(str(step))}")
+    for note in chosen.notes:
+        print("", *lines(note), sep="\n")
+    if chosen.steps and not arguments.dry_run:
+        print("\nNext, restart the agent, which loads plugins only when it starts:")
+        print("  systemctl restart nomad")
+        if not arguments.uninstall:
+            print(f"  {printable(agent_options.command('doctor', arguments))}")
+    return 0
+
+
+def _take(step: Step) -> None:
+    try:
+        step.take()
+    except OSError as error:
+        remedy = "run it as root" if isinstance(error, PermissionError) else "mend that, and repeat"
+        raise Error(f"cannot {step} ({error.strerror or error}); {remedy}") from None

@@ -1,0 +1,95 @@
+"""The last links: the agent, and what the scheduler has heard from it."""
+
+from collections.abc import Iterator
+
+from nomad_gpu.doctor.finding import Finding, count, failure, passed, unchecked, warning
+from nomad_gpu.doctor.nomad import Node, Nomad, Trouble
+from nomad_gpu.doctor.nvml import Nvml
+
+RESTART = "systemctl restart nomad"
+
+_TOKEN = "Set NOMAD_TOKEN to a token that has agent:read and node:read."
+_TLS = (
+    "Set NOMAD_ADDR (https://), NOMAD_CACERT, NOMAD_CLIENT_CERT, NOMAD_CLIENT_KEY and "
+    "NOMAD_TLS_SERVER_NAME as for the nomad command. sudo drops them unless given -E."
+)
+
+
+def agent(nomad: Nomad, pid: int | None) -> Iterator[Finding]:
+    if nomad.trouble:
+        yield _trouble(nomad.trouble, nomad.address, pid)
+    elif nomad.config:
+        version = ".".join(map(str, nomad.config.version))
+        yield passed(f"Nomad {version} answers at {nomad.address}")
+    else:
+        yield warning(
+            "other-agent",
+            f"another agent answers at {nomad.address}, so this one's config is read from files",
+            "Unset NOMAD_ADDR, or set it to this agent's address.",
+        )
+
+
+def scheduler(nomad: Nomad, nvml: Nvml, broken_before: bool) -> Iterator[Finding]:
+    if nomad.node_trouble and nomad.node_trouble.kind == "denied":
+        yield unchecked("the node may not be read", _TOKEN)
+    elif nomad.node_trouble:
+        yield failure(
+            "node-unknown",
+            f"the servers do not tell of this node: {nomad.node_trouble.reason}",
+            "Check in the agent's log that it reaches its servers, and that they have a leader.",
+        )
+    elif not nomad.node:
+        yield unchecked("no agent has told of this node")
+    else:
+        yield from _node(nomad.node)
+        yield _devices(nomad.node, nvml, broken_before)
+
+
+def _trouble(trouble: Trouble, address: str, pid: int | None) -> Finding:
+    if trouble.kind == "denied":
+        return warning("agent-denied", f"the agent at {address} refuses to describe itself", _TOKEN)
+    message = f"no agent can be reached at {address}: {trouble.reason}"
+    if trouble.kind == "tls":
+        return failure("agent-tls", message, _TLS)
+    if pid:
+        fix = f"One runs as process {pid}. Set NOMAD_ADDR to its address, or look in its log."
+        return failure("agent-unreachable", message, fix)
+    fix = "Start it, or set NOMAD_ADDR. If it stops again, `journalctl -u nomad` says why."
+    return failure("agent-unreachable", message, fix, "systemctl start nomad")
+
+
+def _node(node: Node) -> Iterator[Finding]:
+    if node.status != "ready":
+        fix = "Check in the agent's log that it runs and reaches its servers."
+        yield failure("node-not-ready", f"the node is {node.status}", fix)
+    elif not node.eligible:
+        yield warning(
+            "node-ineligible",
+            "the node is draining or ineligible, so it gets no new work",
+            "When it is ready for work:",
+            "nomad node drain -disable -self",
+        )
+
+
+def _devices(node: Node, nvml: Nvml, broken_before: bool) -> Finding:
+    status = nvml.status
+    expected = {device.uuid for device in status.devices} if status else set()
+    shown = {one.partition("::")[0] for one in node.devices}  # replicas count once
+    healthy = {one.partition("::")[0] for one, why in node.devices.items() if not why}
+    if not shown or expected - shown:
+        message = "Nomad shows no GPU on this node"
+        if expected:
+            message = f"Nomad shows {len(expected & shown)} of the {len(expected)} that NVML shows"
+        if broken_before:
+            return failure("gpus-not-shown", message, "Mend the failures above.")
+        if nvml.from_plugin:
+            fix = "A change takes up to 10 s to arrive. If this lasts, look in the agent's log."
+            return failure("gpus-not-shown", message, fix)
+        fix = "The agent loads plugins only when it starts. Restart it:"
+        return failure("gpus-not-shown", message, fix, RESTART)
+    message = f"Nomad can schedule {len(healthy)} of {count(len(shown), 'device')} on this node"
+    if healthy == shown:
+        return passed(message)
+    reason = next(why for why in node.devices.values() if why)
+    fix = "Mend the failures above." if broken_before else f"Its plugin says: {reason}"
+    return failure("gpus-unschedulable", message, fix)

@@ -1,0 +1,119 @@
+"""Looks at Docker and Podman as Nomad's drivers would use them, and at the guard's settings."""
+
+import os
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from nomad_gpu.access.guard import config as guard_config
+from nomad_gpu.agent.api import Api
+from nomad_gpu.agent.config import Block, Config, Place
+from nomad_gpu.errors import Error
+from nomad_gpu.install.guard import GUARD
+
+_DOCKER_SOCKET = "unix:///var/run/docker.sock"
+
+
+class Docker(Struct, frozen=True):
+    endpoint: str
+    nvidia_runtime: str
+    allow_runtimes: tuple[str, ...]
+    place: Place | None = None  # of allow_runtimes, or of the block that lacks it
+    trouble: str | None = None
+    default_runtime: str = ""
+    runtimes: tuple[str, ...] = ()
+    guarded: tuple[str, ...] = ()  # the runtimes that are the guard
+    missing: tuple[str, ...] = ()  # the guard's paths that lead nowhere
+
+
+class Engines(Struct, frozen=True):
+    docker: Docker | None  # None if it is not in use
+    podman_guarded: bool | None
+    guard_file: str
+    guard_problem: str | None
+    guard_state_dir: Path
+
+
+def look(config: Config, environment: dict[str, str] | None, seconds: float) -> Engines:
+    guard = guard_config.load()
+    uses_podman = any("podman" in label for label in config.plugins)
+    return Engines(
+        docker=_docker(config, environment, seconds) if _allowed(config, "docker") else None,
+        podman_guarded=_podman_guarded() if uses_podman and _allowed(config, "podman") else None,
+        guard_file=guard_config.path(),
+        guard_problem=guard.problem,
+        guard_state_dir=Path(guard.state_dir),
+    )
+
+
+def docker_settings(config: Config) -> dict[str, Any]:
+    """A `plugin` block with settings displaces all of the older client options."""
+    keys = ("endpoint", "nvidia_runtime")
+    written = config.plugins.get("docker", Block()).config or {
+        key: config.options[f"docker.{key}"] for key in keys if f"docker.{key}" in config.options
+    }
+    defaults = {"endpoint": "", "nvidia_runtime": "nvidia", "allow_runtimes": ["runc", "nvidia"]}
+    return {
+        key: written[key] if isinstance(written.get(key), type(default)) else default
+        for key, default in defaults.items()
+    }
+
+
+def _allowed(config: Config, driver: str) -> bool:
+    def listed(*keys: str) -> set[str]:
+        text = ",".join(str(config.options.get(f"driver.{key}", "")) for key in keys)
+        return set(map(str.strip, text.split(","))) - {""}
+
+    allowed, denied = listed("allowlist", "whitelist"), listed("denylist", "blacklist")
+    return driver not in denied and (not allowed or driver in allowed)
+
+
+def _docker(config: Config, environment: dict[str, str] | None, seconds: float) -> Docker | None:
+    settings, block = docker_settings(config), config.plugins.get("docker", Block())
+    variables = os.environ if environment is None else environment
+    endpoint = settings["endpoint"] or variables.get("DOCKER_HOST") or _DOCKER_SOCKET
+    api = Api(endpoint.replace("tcp://", "http://", 1), {}, seconds)
+    known = (
+        str(api),
+        settings["nvidia_runtime"],
+        tuple(map(str, settings["allow_runtimes"])),
+        block.places.get("allow_runtimes") or block.place,
+    )
+    try:
+        info = api.get("/info")
+        paths = {name: one.get("path") or "" for name, one in info["Runtimes"].items()}
+        default = info["DefaultRuntime"]
+    except Error as error:
+        absent = str(error) == "no such file or directory"
+        return None if absent else Docker(*known, trouble=str(error))
+    except (AttributeError, KeyError, TypeError):
+        return Docker(*known, trouble="the answer is not Docker's")
+    guards = {name: path for name, path in paths.items() if _is_guard(path)}
+    gone = {path for path in guards.values() if "/" in path and not os.access(path, os.X_OK)}
+    return Docker(*known, None, default, tuple(paths), tuple(guards), tuple(sorted(gone)))
+
+
+def _podman_guarded() -> bool:
+    named = os.environ.get("CONTAINERS_CONF")
+    system = Path("/etc/containers/containers.conf")
+    layers = [
+        Path("/usr/share/containers/containers.conf"),
+        system,
+        *sorted(Path(f"{system}.d").glob("*.conf")),
+    ]
+    runtime = ""
+    runtimes: dict[str, list[str]] = {}
+    for file in [Path(named)] if named else layers:
+        with suppress(OSError, ValueError, AttributeError, TypeError):
+            engine = tomllib.loads(file.read_text()).get("engine", {})
+            runtimes |= {name: list(paths) for name, paths in engine.get("runtimes", {}).items()}
+            runtime = str(engine.get("runtime", runtime))
+    paths = map(str, runtimes.get(runtime, [runtime]))
+    return _is_guard(next((path for path in paths if os.access(path, os.X_OK)), ""))
+
+
+def _is_guard(path: str) -> bool:
+    return bool(path) and GUARD in (Path(path).name, Path(os.path.realpath(path)).name)

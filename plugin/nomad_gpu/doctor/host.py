@@ -1,0 +1,65 @@
+"""Looks at the cards and the driver's files. Nothing here opens the driver."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from nomad_gpu.agent import users
+from nomad_gpu.agent.users import User
+from nomad_gpu.errors import Error
+from nomad_gpu.nvml import host
+
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+
+
+class Host(Struct, frozen=True):
+    cards: dict[str, str | None]  # the driver bound to each, by PCI address
+    module: str | None  # its version
+    nodes: tuple[str, ...]
+    denied: tuple[str, ...]  # nodes that `user` may not open
+    user: str
+    platform: str | None  # WSL and Jetson have GPUs, but no PCI cards of NVIDIA's
+
+
+def look(user: User, seconds: float) -> Host:
+    names = (
+        path for path in Path("/dev").iterdir() if re.fullmatch(r"nvidia(ctl|-uvm|\d+)", path.name)
+    )
+    nodes = tuple(sorted(map(str, names)))
+    denied: list[str] = []
+    with suppress(Error, TimeoutError):
+        denied = users.attempt(
+            user,
+            lambda: [n for n in nodes if not os.access(n, os.R_OK | os.W_OK)],
+            list[str],
+            seconds,
+        )
+    signs = {"WSL": "/dev/dxg", "Jetson": "/etc/nv_tegra_release"}
+    return Host(
+        cards=_cards(),
+        module=host.module_version(),
+        nodes=nodes,
+        denied=tuple(denied),
+        user=users.acting(user).name,
+        platform=next((name for name, sign in signs.items() if os.access(sign, os.F_OK)), None),
+    )
+
+
+def _cards() -> dict[str, str | None]:
+    cards = {}
+    for device in sorted(Path("/sys/bus/pci/devices").glob("*")):
+        if _read(device / "vendor") == _NVIDIA and _read(device / "class").startswith(
+            _DISPLAY_CLASS
+        ):
+            driver = re.search(r"^DRIVER=(.+)", _read(device / "uevent"), re.MULTILINE)
+            cards[device.name] = driver[1] if driver else None
+    return cards
+
+
+def _read(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text(errors="replace").strip()
+    return ""

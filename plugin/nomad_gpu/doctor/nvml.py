@@ -1,0 +1,79 @@
+"""Finds out what NVML shows: from the running plugin, or else by asking as the plugin would."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from nomad_gpu.agent import users
+from nomad_gpu.agent.users import User
+from nomad_gpu.errors import Error
+from nomad_gpu.node import client, report, store
+from nomad_gpu.node.status import Status
+from nomad_gpu.settings import DEFAULT_STATE_DIR, Settings
+
+_CLOSING_SECONDS = 3.0
+
+
+class Nvml(Struct, frozen=True):
+    state_dir: Path
+    status: Status | None = None
+    from_plugin: bool = False
+    released: bool = False
+    silent: bool = False  # it was asked, and did not answer in time
+    not_asked: str | None = None  # why there is no status
+
+
+def state_dirs(configured: Path, user: User, environment: dict[str, str]) -> list[Path]:
+    """Where the plugin may be. It leaves the default folder if it cannot write there."""
+    home = Path(environment.get("HOME") or user.home)
+    base = environment.get("XDG_STATE_HOME") or home / ".local/state"
+    fallback = [Path(base, "nomad-gpu")] if configured == DEFAULT_STATE_DIR else []
+    return [configured, *fallback]
+
+
+def look(
+    folders: Sequence[Path],
+    settings: Settings,
+    user: User,
+    environment: dict[str, str] | None,
+    seconds: float,
+) -> Nvml:
+    obstacle = None
+    for folder in folders:
+        try:
+            status = client.ask(folder, client.GetStatus(), seconds).status
+            return Nvml(folder, status, from_plugin=True, released=status.release.active)
+        except client.NotRunningError:
+            pass
+        except Error as error:  # so a release cannot be ruled out
+            obstacle = obstacle or Nvml(folder, not_asked=str(error))
+    for folder in filter(store.released, folders):
+        return Nvml(folder, released=True, not_asked="the driver is released")
+    if not settings.enabled:
+        return Nvml(folders[0], not_asked="the plugin is disabled")
+    return obstacle or _survey(folders[0], settings, user, environment, seconds)
+
+
+def _survey(
+    folder: Path, settings: Settings, user: User, environment: dict[str, str] | None, seconds: float
+) -> Nvml:
+    library = settings.nvml_library
+    if library and (owner := users.stranger(library, users.acting(user))):
+        return Nvml(folder, not_asked=f"the user {owner} can change {library}")
+
+    def ask() -> Status:
+        if environment is not None:  # a library that only this shell can find is of no use
+            os.environ["LD_LIBRARY_PATH"] = environment.get("LD_LIBRARY_PATH", "")
+        return report.survey(settings, seconds)
+
+    try:
+        status = users.attempt(user, ask, Status, seconds + _CLOSING_SECONDS)
+    except TimeoutError:
+        return Nvml(folder, silent=True)
+    except Error as error:
+        return Nvml(folder, not_asked=f"asking as {user.name} failed ({error})")
+    if "worker cannot start" in (status.problem or ""):
+        return Nvml(folder, not_asked=f"{user.name} cannot run this copy of nomad-gpu")
+    return Nvml(folder, silent=True) if status.mode == "starting" else Nvml(folder, status)

@@ -1,0 +1,56 @@
+"""What the engines and the agent need for the guard. The operator's files are not edited."""
+
+import json
+import shlex
+from pathlib import Path
+
+from nomad_gpu.access.guard.config import DEFAULT_FILE
+from nomad_gpu.settings import DEFAULT_STATE_DIR
+
+GUARD = "nomad-gpu-runtime"
+
+_STABLE_PATH = Path("/usr/local/bin", GUARD)
+_DOCKER = f"""\
+{{
+  "default-runtime": "nomad-gpu",
+  "runtimes": {{
+    "nomad-gpu": {{ "path": "{_STABLE_PATH}" }},
+    "nvidia": {{ "path": "{_STABLE_PATH}", "runtimeArgs": ["--as-nvidia"] }}
+  }}
+}}"""
+_PODMAN = f"""\
+[engine]
+runtime = "nomad-gpu"
+
+[engine.runtimes]
+nomad-gpu = ["{_STABLE_PATH}"]"""
+_AGENT = """\
+plugin "LABEL" {
+  config {
+    access = "guarded"
+  }
+}
+
+plugin "docker" {
+  config {
+    # Not runc, which is allowed by default and would go around the guard.
+    allow_runtimes = ["nomad-gpu", "nvidia"]
+  }
+}"""
+
+
+def instructions(guard: Path, label: str, state_dir: Path) -> str:
+    parts = ["# Drain the node first: allocations made without the guard cannot restart with it."]
+    if guard != _STABLE_PATH:
+        link = shlex.join(["ln", "-sfn", str(guard), str(_STABLE_PATH)])
+        parts.append(f"# Give the guard a path that upgrades will not change:\n{link}")
+    parts += [
+        f'# For Docker, in /etc/docker/daemon.json, in place of any "nvidia" entry:\n{_DOCKER}',
+        f"# For Podman, in /etc/containers/containers.conf:\n{_PODMAN}",
+        "# In the agent's config. Add to blocks that exist: a second one replaces the first.\n"
+        + _AGENT.replace("LABEL", label),
+    ]
+    if state_dir != DEFAULT_STATE_DIR:
+        parts.append(f"# In {DEFAULT_FILE}:\n{json.dumps({'state_dir': str(state_dir)})}")
+    parts.append("# Restart the engine and the agent, and check with `nomad-gpu doctor`.")
+    return "\n\n".join(parts)

@@ -1,0 +1,179 @@
+"""Finding the agent, asking it, and keeping its secrets."""
+
+import json
+import re
+import socket
+import subprocess
+import time
+
+import pytest
+
+from nomad_gpu.agent import locate
+from nomad_gpu.sim.agent import Agent
+from tests.doctor.clinic import PLUGIN, hashicorp_binary
+from tests.support.prerequisites import need
+from tests.support.waiting import until
+
+
+def test_a_running_agents_flags_count_and_no_other_agent_does(bare, new_clinic):
+    stranger = new_clinic()
+    stranger.agent.start()
+    agent, plugins = bare.agent, bare.agent.folder / "by flag"
+    agent.arguments = ["-dev", "-config", "config", f"-plugin-dir={plugins}"]
+    agent.start()
+
+    bare.install(config=False)
+    assert (plugins / PLUGIN).is_symlink()
+    assert not any(stranger.agent.plugin_dir.iterdir())
+    # The address comes from the config, in a network that holds this agent alone.
+    report = bare.doctor(config=False, variables={"NOMAD_ADDR": None})
+    assert report.failures == ["no-block", "gpus-not-shown"]
+    assert report["no-block"]["commands"] == report["restart-needed"]["commands"]
+    bare.serve()
+    assert bare.doctor(config=False).failures == []
+
+
+def test_without_any_config_the_driver_is_still_checked(bare):
+    need(not locate.USUAL_CONFIG.exists(), f"a machine without {locate.USUAL_CONFIG}")
+    report = bare.doctor(config=False)
+    assert report.failures == ["no-config", "agent-unreachable"]
+    assert report.link("nvml")["level"] == "pass"
+
+
+def test_the_agents_report_beats_files_that_changed_since(clinic):
+    clinic.serve()
+    clinic.agent.add_plugin({"group_by": "colour"})
+    report = clinic.doctor()
+    assert report.failures == []
+    assert report["bad-setting"]["message"].startswith('after a restart: group_by = "colour"')
+    assert "restart-needed" in report.codes("warn")
+
+    node = clinic.agent.node()["ID"]
+    clinic.agent.api(f"node/{node}/eligibility", "POST", {"Eligibility": "ineligible"})
+    command = clinic.doctor()["node-ineligible"]["commands"][0]
+    clinic.agent.cli(*command.split()[1:])
+    assert clinic.agent.node()["SchedulingEligibility"] == "eligible"
+
+
+def test_an_agent_that_started_before_the_plugin_was_there(clinic):
+    target = clinic.plugin.readlink()
+    clinic.plugin.unlink()
+    clinic.agent.start()
+    clinic.plugin.symlink_to(target)
+    report = clinic.doctor()
+    assert report.failures == ["gpus-not-shown"]
+    assert report["gpus-not-shown"]["message"] == "Nomad shows 0 of the 1 that NVML shows"
+    assert "Restart" in report["gpus-not-shown"]["fix"]
+    clinic.serve()
+
+
+def test_another_agent_at_nomad_addr_is_not_taken_for_this_one(clinic, new_folder, nomad):
+    with Agent(nomad, new_folder(), clinic.sandbox) as other:
+        other.start()
+        report = clinic.doctor(variables={"NOMAD_ADDR": other.address})
+        assert report.link("agent")["code"] == "other-agent"
+        assert str(clinic.plugin) in report.link("plugin")["message"]
+        clinic.agent.start()
+        refused = clinic.run("install", config=False)
+    assert refused.returncode == 1
+    assert "several agents are running" in refused.stderr
+
+
+def test_hashicorps_plugin_is_a_warning(clinic):
+    clinic.plugin.unlink()
+    hashicorp_binary(clinic.plugin)
+    finding = clinic.doctor()["other-plugin"]
+    assert (finding["level"], finding["message"]) == (
+        "warn",
+        f"{clinic.plugin} is HashiCorp's plugin",
+    )
+
+
+def test_an_agent_that_never_answers(clinic):
+    with clinic.sandbox.run(socket.create_server, ("127.0.0.1", clinic.agent.port)):
+        started = time.monotonic()
+        finding = clinic.doctor("--timeout", 1)["agent-unreachable"]
+    assert time.monotonic() - started < 20
+    assert finding["message"].endswith("no answer in 1 s")
+
+
+def test_tls_and_acls(clinic):
+    agent, folder = clinic.agent, clinic.agent.folder
+    for kind in (["ca", "create"], ["cert", "create", "-server"], ["cert", "create", "-cli"]):
+        command = [agent.nomad, "tls", *kind]
+        subprocess.run(command, cwd=folder, env=agent.environment, check=True, capture_output=True)
+    tls = {
+        "http": True,
+        "verify_https_client": True,
+        "ca_file": f"{folder}/nomad-agent-ca.pem",
+        "cert_file": f"{folder}/global-server-nomad.pem",
+        "key_file": f"{folder}/global-server-nomad-key.pem",
+    }
+    clinic.change_base(lambda base: base.update(tls=tls, acl={"enabled": True}))
+    variables = {
+        "NOMAD_ADDR": agent.address.replace("http", "https"),
+        "NOMAD_CACERT": tls["ca_file"],
+        "NOMAD_CLIENT_CERT": f"{folder}/global-cli-nomad.pem",
+        "NOMAD_CLIENT_KEY": f"{folder}/global-cli-nomad-key.pem",
+        "NOMAD_TLS_SERVER_NAME": "server.global.nomad",
+    }
+    agent.environment |= variables
+    agent.address = variables["NOMAD_ADDR"]
+    agent.node = lambda: {"Status": "node registration complete" in agent.log and "ready"}
+    agent.start()
+    token = json.loads(agent.cli("acl", "bootstrap", "-json"))["SecretID"]
+
+    def doctor(**changes):
+        report = clinic.doctor(variables=variables | {"NOMAD_TOKEN": token} | changes)
+        assert token not in report.text
+        return report
+
+    try:
+        until(lambda: doctor().link("scheduler")["level"] == "pass", 60)
+        assert doctor(NOMAD_TOKEN=None).link("agent")["code"] == "agent-denied"
+        for sound in ({"NOMAD_SKIP_VERIFY": "true"}, {"NOMAD_CAPATH": str(ca_folder(folder))}):
+            assert doctor(NOMAD_CACERT=None, **sound).link("agent")["level"] == "pass"
+        for broken in (
+            {"NOMAD_CACERT": None},
+            {"NOMAD_TLS_SERVER_NAME": "client.global.nomad"},
+            {"NOMAD_ADDR": clinic.environment["NOMAD_ADDR"]},
+        ):
+            assert doctor(**broken).link("agent")["code"] == "agent-tls"
+    finally:
+        agent.stop()  # the fixture could not ask it for its jobs
+
+
+def ca_folder(folder):
+    (folder / "cas").mkdir()
+    (folder / "cas/any-name.pem").symlink_to(folder / "nomad-agent-ca.pem")
+    return folder / "cas"
+
+
+def test_no_secret_is_printed(clinic):
+    (clinic.agent.config_dir / "consul.hcl").write_text("consul {\n  token = hunter2\n}\n")
+    address = clinic.agent.address.replace("//", "//admin:hunter2@")
+    with clinic.sandbox.run(socket.create_server, ("127.0.0.1", clinic.agent.port)):
+        variables = {"NOMAD_ADDR": address, "NOMAD_TOKEN": "hunter2\nhunter2"}
+        done = clinic.run("--debug", "doctor", variables=variables)
+    assert "consul.hcl:2" in done.stdout
+    assert "malformed" in done.stdout
+    assert "hunter2" not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("command", ["doctor", "install"])
+def test_outside_text_is_neither_markup_nor_an_escape(bare, command):
+    folder = f"{bare.agent.folder}/[bold]\x1b[2J"
+    bare.change_base(lambda base: base.update(plugin_dir=folder))
+    output = bare.run(command).stdout
+    assert "[bold]\\x1b[2J" in output
+    assert "\x1b" not in output
+
+
+def test_the_report_fits_80_columns_but_for_commands_and_paths(bare):
+    done = bare.run("doctor", variables={"COLUMNS": "80"})
+    *lines, _, summary = done.stdout.splitlines()
+    assert done.returncode == 1
+    assert all(len(line) <= 80 for line in lines if not line.startswith(" " * 18))
+    links = [match[1] for line in lines if (match := re.match(r"(?:pass|warn|fail)  (\w+)", line))]
+    assert links[:2] + links[-4:] == ["card", "module", "agent", "scheduler", "docker", "isolation"]
+    assert re.fullmatch(r"\d failures, \d warnings\. Start with: \w+\.", summary)

@@ -1,0 +1,98 @@
+"""Against a real Docker daemon, set up from examples/guard or short of it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from nomad_gpu import executables
+from tests.guard import engines
+from tests.support.prerequisites import need_command
+
+GUARDED = {"access": "guarded"}
+
+
+@pytest.fixture
+def start_docker(clinic, cleanup):
+    need_command("dockerd")
+    for folder in filter(Path.is_dir, map(Path, ("/run", "/etc/docker"))):
+        clinic.sandbox.hide(folder)
+    return lambda settings: cleanup.enter_context(
+        engines.Docker(clinic.sandbox, clinic.agent.folder, settings)
+    )
+
+
+def failures(report):
+    ours = (one for one in report.findings if one["link"] in ("docker", "isolation"))
+    return [one["code"] for one in ours if one["level"] == "fail"]
+
+
+def allow(clinic, *names):
+    block = f'plugin "docker" {{\n config {{\n  allow_runtimes = {json.dumps(names)}\n }}\n}}\n'
+    (clinic.agent.config_dir / "docker.hcl").write_text(block)
+
+
+def test_a_plain_docker_serves_neither_kind_of_access(clinic, start_docker):
+    assert clinic.doctor().link("docker")["message"] == "Docker is not in use"
+    start_docker({})
+    report = clinic.doctor()
+    assert failures(report) == ["runtime-missing"]
+    assert report["no-isolation"]["level"] == "warn"
+    clinic.agent.add_plugin(GUARDED)
+    assert "guard is not one of" in clinic.doctor()["runtime-missing"]["message"]
+    clinic.change_base(lambda base: base["client"]["options"].update({"driver.denylist": "docker"}))
+    assert failures(clinic.doctor()) == []
+
+
+def test_the_toolkits_runtime_and_a_guard_that_is_not_the_default(clinic, start_docker):
+    link = clinic.agent.folder / "nomad-gpu-runtime"
+    link.symlink_to(executables.find(link.name))
+    runtimes = {"nvidia": {"path": shutil.which("true")}, "nomad-gpu": {"path": str(link)}}
+    start_docker({"runtimes": runtimes})
+    assert clinic.doctor().link("docker")["level"] == "pass"
+    allow(clinic, "runc")
+    clinic.apply(clinic.doctor()["runtime-not-allowed"])
+    assert failures(clinic.doctor()) == []
+
+    clinic.agent.add_plugin(GUARDED)
+    link.unlink()
+    report = clinic.doctor()
+    assert failures(report) == ["guard-missing", "guard-not-default", "guard-bypass"]
+    assert report["guard-bypass"]["message"].endswith('"runc", "nvidia"')
+
+
+def test_the_guard_in_force(clinic, start_docker):
+    start_docker(json.loads(engines.example("daemon.json")))
+    assert failures(clinic.doctor()) == ["guard-without-grants"]
+    clinic.agent.add_plugin(GUARDED)
+    assert failures(clinic.doctor()) == ["guard-bypass"]  # by Nomad's default
+    allow(clinic, "runc")
+    clinic.apply(clinic.doctor()["guard-bypass"])
+    clinic.serve()
+    report = clinic.doctor()
+    assert report.failures + report.codes("warn") == []
+
+    # A later block replaces the earlier whole, and so brings the default back.
+    later = 'plugin "docker" { config { allow_privileged = false } }'
+    (clinic.agent.config_dir / "z.hcl").write_text(later)
+    clinic.serve()
+    assert clinic.doctor().failures == ["guard-bypass"]
+
+
+@pytest.mark.parametrize(("text", "code"), [("{}", "guard-state-dir"), ("{", "guard-config")])
+def test_the_guards_own_settings(clinic, text, code):
+    clinic.agent.add_plugin(GUARDED)
+    clinic.guard_file.write_text(text)
+    assert failures(clinic.doctor()) == [code]
+
+
+def test_podman_must_run_the_guard(clinic):
+    clinic.agent.add_plugin(GUARDED)
+    (clinic.agent.config_dir / "podman.hcl").write_text('plugin "nomad-driver-podman" {}')
+    file = clinic.agent.folder / "containers.conf"
+    clinic.environment["CONTAINERS_CONF"] = str(file)
+    file.write_text('[engine]\nruntime = "crun"\n')
+    assert failures(clinic.doctor()) == ["guard-not-default"]
+    file.write_text(engines.example("containers.conf"))
+    assert failures(clinic.doctor()) == []

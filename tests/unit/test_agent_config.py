@@ -1,0 +1,193 @@
+"""Reading an agent's config as Nomad does."""
+
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nomad_gpu.agent import config, files, folder, launches, plugin_settings, syntax
+from nomad_gpu.agent.config import Block, Config, Place
+from nomad_gpu.agent.folder import Entry
+
+
+def read(text):
+    return config.from_file("a.hcl", syntax.parse(text))
+
+
+def settings_in(text):
+    return read(f'plugin "p" {{ config {{\n{text}\n}} }}').plugins["p"].config
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ('k = "a # b // c"', "a # b // c"),
+        (r'k = "C:\\"', "C:\\"),
+        (r'k = "\"\t\u00e9\x41é"', '"\téAé'),
+        (r'k = "{{ GetInterfaceIP \"eth0\" }}"', '{{ GetInterfaceIP "eth0" }}'),
+        ('k = "${f("x")}"', '${f("x")}'),
+        ('"k" = /* 1 */ 2 # 3', 2),
+        ("k = -1.5e3", -1500),
+        ("k = [true, 0x10, \n# c\n]", [True, 16]),
+        ('k = ["a",]', ["a"]),
+        ('k = ["a", "b", "c"],', ["a", "b", "c"]),
+        ("k = [{a = 1}, {b = 2}, {},]", [{"a": 1}, {"b": 2}, {}]),
+        ("k = [[1], [2, [3]], []]", [[1], [2, [3]], []]),
+        ("k { true_ip = false }", [{"true_ip": False}]),
+        ("k = <<E\nTHE\n\n}\nE", "THE\n\n}"),
+    ],
+)
+def test_values(text, value):
+    assert settings_in(text) == {"k": value}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'plugin "p" { config { a = 1 } }',
+        "plugin p { config = { a = 1 } }",
+        'Plugin { "p" { Config { a = 1 } } }',
+        'plugin "p" {\r\n config {\r\n  a = 1\r\n }\r\n}\r\n',
+        'plugin "p" { config { b = 2 } }\nplugin "p" { config { a = 1 } }',
+        '{"plugin": {"p": {"config": {"a": 1,},},},}',
+        ' \n{"plugin": [{"p": [{"config": [{"a": 1}]}]}]}',
+    ],
+)
+def test_ways_to_write_a_block(text):
+    assert read(text).plugins["p"].config == {"a": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "reason"),
+    [
+        ("a = 1\nb = secret", 2, "quotes"),
+        ("a = 1\nb: 2", 2, "not allowed"),
+        ("a = 1\n\nb = 'secret'", 3, "not allowed"),
+        ("/*\n*/\nb = “secret”", 3, "not allowed"),
+        ('a = "secret\nb = "x"', 1, "not closed"),
+        ('a = "\\secret"', 1, "backslash"),
+        ("a = 1\nb = <<E\nsecret\n", 2, "heredoc"),
+        ('a = <<E\nx\nE\nb = ["secret" "x"]', 4, "syntax"),
+        ("a {\n b = 1\n", 2, "ends"),
+        ("a {}\n}", 2, "syntax"),
+        ('{"a": 1,\n"secret" 2}', 2, "syntax"),
+        ('{"a": 1,\n// secret\n"b": 2}', 2, "not allowed"),
+    ],
+)
+def test_errors_have_a_line_and_quote_nothing(text, line, reason):
+    with pytest.raises(syntax.ParseError, match=reason) as caught:
+        syntax.parse(text)
+    assert caught.value.line == line
+    assert "secret" not in str(caught.value)
+
+
+PIECES = [*'{}[]=:,"\\\n #/*<-.e1', "true", "a", "plugin", '"s"', "<<E\n", "E\n", "${", "config"]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
+def test_any_text_is_read_or_refused_with_a_line(text):
+    try:
+        outcome = read(text).files == ("a.hcl",)
+    except syntax.ParseError as error:
+        outcome = 1 <= error.line <= text.count("\n") + 1
+    assert outcome
+
+
+@given(st.dictionaries(st.text(), st.text() | st.integers() | st.lists(st.text()), min_size=1))
+def test_json_is_read_as_json(settings):
+    text = json.dumps({"plugin": {"p": {"config": settings}}}, indent=1)
+    assert read(text).plugins["p"].config == settings
+
+
+def test_a_folder_is_merged_in_nomads_order(tmp_path):
+    texts = {
+        "10.hcl": 'data_dir = "/a"\nclient { enabled = true }\nplugin "p" { config { a = 1 } }',
+        "9.json": '{"data_dir": "/b", "plugin": {"p": {"config": {"b": 2}}}}',
+        "Z.hcl": 'data_dir = "/c"',
+        "a.hcl": 'data_dir = "/d"\nclient { enabled = false }\nplugin "p" {}',
+        "empty.hcl": " \n",
+        **dict.fromkeys(("b.hcl~", ".#c.hcl", "d.HCL", "nomad.env"), "not read"),
+    }
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "folder.hcl").mkdir()
+    found = files.load([tmp_path])
+    assert (found.problems, found.client, found.plugin_folder) == ((), True, Path("/d/plugins"))
+    assert found.plugins["p"].config == {"b": 2}
+    assert found.plugins["p"].places == {"b": Place(str(tmp_path / "9.json"), 1)}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "latin-1"])
+def test_an_encoding_that_nomad_refuses_is_reported_and_read(tmp_path, encoding):
+    (tmp_path / "a.hcl").write_text('# café\ndata_dir = "/a"', encoding=encoding)
+    found = files.load([tmp_path])
+    assert [problem.code for problem in found.problems] == ["config-encoding"]
+    assert (found.data_dir, found.complete) == ("/a", True)
+
+
+def test_a_bad_file_spoils_no_other(tmp_path):
+    (tmp_path / "a.hcl").write_text("\n}")
+    (tmp_path / "b.hcl").symlink_to("gone")
+    (tmp_path / "c.hcl").write_text('data_dir = "/a"\ndata_dir = "/c"')
+    found = files.load([tmp_path, tmp_path / "none"])
+    places = [str(problem.place).removeprefix(f"{tmp_path}/") for problem in found.problems]
+    assert places == ["a.hcl:2", "b.hcl", "c.hcl:2", "none"]
+    assert (found.data_dir, found.complete) == ("/c", False)
+
+
+def test_flags():
+    words = ["-client", "-config", "a", "--config=b", "-node", "n", "-data-dir", "/d", "-dev=false"]
+    assert config.from_flags(words) == (["a", "b"], Config(data_dir="/d", client=True))
+    assert not config.from_flags(["-server", "-client=false"])[1].client
+
+
+@pytest.mark.parametrize(
+    ("text", "address"),
+    [
+        ("", "http://127.0.0.1:4646"),
+        ('bind_addr = "10.0.0.2"\ntls { http = true }', "https://10.0.0.2:4646"),
+        ('addresses { http = "::1 10.0.0.2" }\nports { http = 80 }', "http://[::1]:80"),
+        ('bind_addr = "{{ GetPrivateIP }}"', "http://127.0.0.1:4646"),
+    ],
+)
+def test_address(text, address):
+    assert read(text).address == address
+
+
+def test_a_unit_and_its_drop_ins(tmp_path):
+    etc, lib = tmp_path / "etc", tmp_path / "lib"
+    (etc / "nomad.service.d").mkdir(parents=True)
+    lib.mkdir()
+    assert launches.installed([etc, lib]) is None
+    (lib / "nomad.service").write_text("#User=nomad\nExecStart=/bin/nomad agent \\\n -config /a\n")
+    launch = launches.installed([etc, lib])
+    assert (launch.arguments, launch.user.uid) == (("-config", "/a"), 0)
+    override = 'User=4242\nExecStart=\nExecStart=/bin/nomad agent "-config=/b c"\n'
+    (etc / "nomad.service.d/override.conf").write_text(override)
+    launch = launches.installed([etc, lib])
+    assert (launch.arguments, launch.user.uid) == (("-config=/b c",), 4242)
+
+
+def test_settings_are_converted_as_nomad_converts_them():
+    written = {"enabled": "false", "replicas": 2.0, "state_dir": "/$${a}", "shared_type": "${b}"}
+    settings, (mistake,) = plugin_settings.read(Block(written))
+    assert (settings.enabled, settings.replicas, settings.state_dir) == (False, 2, Path("/${a}"))
+    assert "shared_type has a template" in mistake.message
+
+
+@pytest.mark.parametrize(
+    ("labels", "names", "chosen"),
+    [
+        ([], {}, "nomad-device-nvidia"),
+        (["docker", "nvidia-gpu"], {"nomad-device-nvidia": "hashicorp"}, "nvidia-gpu"),
+        (["nvidia-gpu", "nomad-device-nvidia"], {"nvidia-gpu": "hashicorp"}, "nvidia-gpu"),
+        (["cards"], {"cards": "ours"}, "cards"),
+        (["nvidia-vgpu"], {"nvidia-vgpu": "other"}, "nomad-device-nvidia"),
+        (["../nvidia"], {}, "nomad-device-nvidia"),
+    ],
+)
+def test_the_name_to_install_under(labels, names, chosen):
+    entries = tuple(Entry(Path(name), kind, True) for name, kind in names.items())
+    assert folder.choose(Config(plugins=dict.fromkeys(labels, Block())), entries).label == chosen
