@@ -22,8 +22,19 @@ def main() -> int:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     # The worker is started by exec, so gRPC need not prepare for a fork.
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+    _import_asyncio_without_tls()
 
     from nomad_gpu.nomad import server
 
     server.run(parent)
     return 0
+
+
+def _import_asyncio_without_tls() -> None:
+    """asyncio loads OpenSSL if it can, which is 4 MiB that a Unix socket has no use for."""
+    if "ssl" not in sys.modules:
+        sys.modules["ssl"] = None  # type: ignore[assignment]
+        try:
+            import asyncio  # noqa: F401
+        finally:
+            del sys.modules["ssl"]

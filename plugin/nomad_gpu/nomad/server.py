@@ -14,6 +14,8 @@ from nomad_gpu.nomad.services import Services
 
 _PARENT_CHECK_SECONDS = 1.0
 _CLOSE_SECONDS = 0.5
+# Neither measuring the bandwidth of a local socket nor keeping statistics is worth its CPU.
+_OPTIONS = (("grpc.http2.bdp_probe", 0), ("grpc.enable_channelz", 0))
 
 
 def run(parent: int) -> None:
@@ -24,7 +26,7 @@ def run(parent: int) -> None:
 async def _serve(parent: int) -> NoReturn:
     services, folder = Services(), _private_folder()
     try:
-        server = grpc.aio.server(handlers=services.handlers())
+        server = grpc.aio.server(handlers=services.handlers(), options=_OPTIONS)
         server.add_insecure_port(f"unix:{folder}/plugin")
         await server.start()
         print(f"1|2|unix|{folder}/plugin|grpc|", flush=True)
@@ -41,9 +43,13 @@ async def _serve(parent: int) -> NoReturn:
 
 def _watch_parent(parent: int, stopping: asyncio.Event) -> None:
     """Nothing stops the plugin of a killed agent. PR_SET_PDEATHSIG would follow a Go thread."""
+    loop = asyncio.get_running_loop()
+    try:
+        loop.add_reader(os.pidfd_open(parent), stopping.set)
+    except (AttributeError, OSError):  # before Linux 5.3
+        loop.call_later(_PARENT_CHECK_SECONDS, _watch_parent, parent, stopping)
     if os.getppid() != parent:
         stopping.set()
-    asyncio.get_running_loop().call_later(_PARENT_CHECK_SECONDS, _watch_parent, parent, stopping)
 
 
 def _private_folder() -> str:

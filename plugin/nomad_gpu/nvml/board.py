@@ -6,7 +6,6 @@ It is how the supervisor knows which GPU a hung or crashed worker was talking to
 import mmap
 import os
 import struct
-import tempfile
 import time
 from typing import NamedTuple, Self
 
@@ -34,6 +33,8 @@ class Board:
         if hasattr(os, "memfd_create"):
             descriptor = os.memfd_create("nvml-calls")
         else:  # portable builds of Python leave it out
+            import tempfile
+
             with tempfile.TemporaryFile() as file:
                 descriptor = os.dup(file.fileno())
         os.ftruncate(descriptor, _SIZE)
@@ -43,7 +44,7 @@ class Board:
         _SLOT.pack_into(self._memory, (slot + 2) * _SLOT.size, name.encode(), time.monotonic())
 
     def leave(self, slot: int) -> None:
-        _SLOT.pack_into(self._memory, (slot + 2) * _SLOT.size, b"", 0)
+        _SLOT.pack_into(self._memory, (slot + 2) * _SLOT.size, b"", 0.0)
 
     def calls(self) -> list[Call]:
         """Those in progress, oldest first."""

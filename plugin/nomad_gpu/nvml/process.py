@@ -22,7 +22,6 @@ CALL_DEADLINE = 10.0
 # Init may attach every GPU in one call, at seconds each.
 INIT_DEADLINE = 60.0
 
-_CHECK_SECONDS = 1.0
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
 # The worker imports from exactly where the plugin does, however that was arranged.
 _LAUNCHER = (
@@ -83,7 +82,7 @@ class Worker:
         reading = asyncio.ensure_future(self._read(deliver))
         try:
             while True:
-                await asyncio.wait([reading], timeout=_CHECK_SECONDS)
+                await asyncio.wait([reading], timeout=self._next_check())
                 if reading.done():
                     reading.result()
                     return self._post_mortem()
@@ -110,6 +109,12 @@ class Worker:
         while output := await self._process.stderr.read(8192):
             self._last_words = (self._last_words + output.decode(errors="replace"))[-2000:]
         await self._process.wait()
+
+    def _next_check(self) -> float:
+        """Waking costs CPU, so wait until a call in progress, or the next one, could be late."""
+        starts = (call.started for call in self._board.calls() if call.slot != board.EVENTS)
+        now = time.monotonic()
+        return max(min(starts, default=now) + CALL_DEADLINE - now, 0) + 0.25
 
     def _overdue(self) -> Failure | None:
         now, calls = time.monotonic(), self._board.calls()

@@ -1,9 +1,7 @@
-"""Looks at every GPU once a period, and lets no slow one hold up the others."""
+"""Looks at every GPU once a period, and reports what is new."""
 
 import math
-import threading
 import time
-from collections import deque
 from collections.abc import Callable
 
 from nomad_gpu.errors import Error
@@ -15,11 +13,11 @@ from nomad_gpu.nvml.card import Card
 from nomad_gpu.nvml.events import Events
 from nomad_gpu.nvml.protocol import Message, Plan, Report, Scan
 from nomad_gpu.nvml.readings import Handle
+from nomad_gpu.nvml.rounds import Rounds
 
 NO_GPUS = "the driver lists no GPUs; look for NVRM in dmesg"
 STILL_READING = Trouble("the GPU is very slow to answer; look in dmesg")
 
-_PATIENCE_SECONDS = 0.25
 _FIRST_LOOK_SECONDS = 45.0
 
 
@@ -31,6 +29,7 @@ class Watcher:
         self.system = self._caller(board.SYSTEM)
         self._events = Events(self._caller(board.EVENTS), send)
         self._cards: list[Card] = []
+        self._rounds = Rounds()
         self._driver = Driver()
         self._scan: Scan | None = None
         self._sent: dict[int, Sample] = {}
@@ -52,7 +51,7 @@ class Watcher:
             for card in self._cards
             if card.index not in plan.quarantined and plan.trial in (None, card.index)
         ]
-        self._look(cards, plan, with_processes)
+        self._rounds.visit(cards, lambda card: card.look(plan, with_processes=with_processes))
         # Islands are settled by the first scan, so it is worth waiting for all of it.
         while not self._scan and any(card.busy for card in cards):
             if plan.trial is None and time.monotonic() > now + _FIRST_LOOK_SECONDS:
@@ -77,27 +76,6 @@ class Watcher:
         self._cards = self._cards or [
             Card(index, self._caller(index), self._events, self._peers) for index in range(count)
         ]
-
-    @staticmethod
-    def _look(cards: list[Card], plan: Plan, with_processes: bool) -> None:
-        """One thread visits all cards in turn. If it is held up, another takes over the rest."""
-        queue = deque(card for card in cards if not card.busy)
-        for card in queue:
-            card.busy = True
-
-        def visit() -> None:
-            while True:
-                try:
-                    card = queue.popleft()
-                except IndexError:
-                    return
-                card.look(plan, with_processes=with_processes)
-                card.busy = False
-
-        while queue:
-            thread = threading.Thread(target=visit, name="visit", daemon=True)
-            thread.start()
-            thread.join(_PATIENCE_SECONDS)
 
     def _collect(self, cards: list[Card], plan: Plan) -> Report:
         samples, troubles = {}, dict(plan.quarantined)

@@ -8,7 +8,6 @@ import os
 import sys
 import threading
 import time
-import traceback
 from pathlib import Path
 from typing import NoReturn
 
@@ -116,7 +115,8 @@ def _init_failure(code: int, text: str, path: Path) -> str:
 
 def _die(error: BaseException | None) -> NoReturn:
     try:
-        traceback.print_exception(error)
+        if error:
+            sys.__excepthook__(type(error), error, error.__traceback__)
         sys.stderr.flush()
     finally:
         os._exit(1)

@@ -231,7 +231,9 @@ int nvmlEventSetCreate(struct event_set **result) {
     set->log = open_file("events", O_RDONLY);
     lseek(set->log, 0, SEEK_END);
     set->changes = inotify_init1(IN_CLOEXEC | IN_NONBLOCK);
-    return inotify_add_watch(set->changes, machine, IN_MODIFY) < 0 ? UNKNOWN : OK;
+    char path[2 * PATH_MAX];
+    snprintf(path, sizeof path, "%s/events", machine);
+    return inotify_add_watch(set->changes, path, IN_MODIFY) < 0 ? UNKNOWN : OK;
 }
 
 int nvmlDeviceRegisterEvents(void *handle, uint64_t types, struct event_set *set) {

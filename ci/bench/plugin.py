@@ -1,0 +1,171 @@
+"""Measures the plugin and its worker on simulated GPUs, for docs/performance.md."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ci.bench import usage
+from nomad_gpu import executables
+from nomad_gpu.nomad.main import COOKIE, COOKIE_VARIABLE
+from nomad_gpu.sim import profile
+from nomad_gpu.sim.machine import Machine
+from nomad_gpu.sim.sandbox import Sandbox
+from nomad_gpu.sim.spec import Slice
+from tests.support.plugin import Plugin
+from tests.support.waiting import until
+
+BARE_SERVER = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+import grpc
+from google.protobuf import empty_pb2
+server = grpc.server(ThreadPoolExecutor(4))
+server.add_insecure_port("unix:" + sys.argv[1])
+server.start()
+print("listening", flush=True)
+server.wait_for_termination()
+"""
+
+
+@contextmanager
+def running(slices: int = 0, **settings: object) -> Iterator[Any]:
+    """The plugin on eight H100s, the first of which are cut into this many slices in all."""
+    spec = profile.load("hgx-h100-8")
+    for gpu in spec.gpus[: slices // 7]:
+        gpu.mig = True
+        gpu.slices = [
+            Slice(profile="1g.10gb", gpu_instance=n, memory_mib=9984, bar1_mib=16383)
+            for n in range(7)
+        ]
+    spec.gpus = spec.gpus[: slices // 7] or spec.gpus
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Sandbox(Machine.create(Path(folder, "machine"), spec), network=True) as sandbox,
+        closing(Plugin(Path(folder), sandbox)) as plugin,
+    ):
+        yield plugin.start(interval=1, **settings)
+
+
+def pids(plugin: Any) -> list[int]:
+    return [plugin.process.pid, *(worker.pid for worker in plugin.workers)]
+
+
+def minute(plugin: Any, seconds: int) -> tuple[float, int]:
+    """CPU seconds and NVML calls in a minute, while the GPUs' load keeps changing."""
+    time.sleep(2.5)
+    family = pids(plugin)
+    cpu, calls = usage.cpu_seconds(family), plugin.machine.calls().total()
+    started = time.monotonic()
+    for second in range(seconds):
+        with plugin.machine.edit() as spec:
+            for gpu in spec.gpus:
+                gpu.power_w, gpu.gpu_percent, gpu.memory_percent = (second % 100,) * 3
+                gpu.temperature_c = gpu.memory_used_mib = second
+        time.sleep(max(started + second + 1 - time.monotonic(), 0))
+    scale = 60 / (time.monotonic() - started)
+    calls = plugin.machine.calls().total() - calls
+    return (usage.cpu_seconds(family) - cpu) * scale, round(calls * scale)
+
+
+def steady(seconds: int) -> None:
+    with running() as plugin:
+        cpu, calls = minute(plugin, seconds)
+        show("NVML calls per GPU per second", calls / 8 / 60, "", 9)
+        show("CPU per minute, instant NVML", cpu, "s", 0.2)
+        show("Memory (PSS), as if alone", usage.memory_mib(pids(plugin)), "MiB", 50)
+        show("Memory (PSS), beside this benchmark", usage.pss_mib(pids(plugin)), "MiB", 50)
+        plugin.machine.fault(burn=0.0001)
+        show("CPU per minute, 0.1 ms a call", minute(plugin, seconds)[0], "s", 0.65)
+        plugin.cli("release")
+        show("NVML calls while released", minute(plugin, 3)[1], "", 0)
+    with running(enabled=False) as plugin:
+        time.sleep(3)
+        show("NVML calls while disabled", plugin.machine.calls().total(), "", 0)
+
+
+def launch(_: int) -> None:
+    times: tuple[list[float], list[float]] = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {COOKIE_VARIABLE: COOKIE, "TMPDIR": folder}
+        plugin = [str(executables.find(executables.PLUGIN))]
+        bare = [sys.executable, "-c", BARE_SERVER, f"{folder}/bare"]
+        for _ in range(31):
+            for command, taken in zip((plugin, bare), times, strict=True):
+                started = time.perf_counter()
+                with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as server:
+                    assert server.stdout and server.stdout.readline()  # noqa: PT018
+                    taken.append(time.perf_counter() - started)
+                    server.kill()
+    ours, theirs = map(statistics.median, times)
+    show("Launch to handshake", ours * 1000, "ms")
+    show("Launch of a bare server", theirs * 1000, "ms")
+    show("Launch, as a multiple of that", ours / theirs, "", 1.25)
+
+
+def latency(_: int) -> None:
+    with running() as plugin:
+        delays = []
+        for number in range(24):
+            raised = time.monotonic()
+            plugin.machine.xid(number % 8, 79)
+            until(lambda: plugin.unhealthy)
+            delays.append(plugin.fingerprints.arrived - raised)
+            plugin.cli("reset-health", "--all")
+            until(lambda: not plugin.unhealthy)
+        show("Fatal Xid to Fingerprint, median", statistics.median(delays) * 1000, "ms", 20)
+    for access, target in (("toolkit", 5), ("guarded", 25)):
+        with running(access=access) as plugin:
+            show(f"Reserve p99, {access}", _reserve_p99(plugin, 3), "ms", target)
+            plugin.machine.fault(fate="hang")  # for long enough that the worker is replaced
+            show(f"Reserve p99, {access}, NVML hanging", _reserve_p99(plugin, 14), "ms", target)
+
+
+def _reserve_p99(plugin: Any, seconds: float) -> float:
+    ids, taken, end = plugin.ids, list[float](), time.monotonic() + seconds
+    while time.monotonic() < end:
+        started = time.perf_counter()
+        plugin.reserve(ids[len(taken) % len(ids)])
+        taken.append(time.perf_counter() - started)
+        time.sleep(0.003)
+    return statistics.quantiles(taken, n=100)[98] * 1000
+
+
+def growth(seconds: int) -> None:
+    print(
+        f"\n{'slices':>8}{'devices':>9}{'calls/s':>9}{'CPU s/min':>11}{'ms/device':>11}{'MiB':>7}"
+    )
+    for slices, replicas in ((7, 1), (28, 1), (56, 1), (56, 5), (56, 10)):
+        with running(slices, replicas=replicas) as plugin:
+            cpu, calls = minute(plugin, max(seconds // 3, 3))
+            count, memory = len(plugin.ids), usage.memory_mib(pids(plugin))
+            each = cpu * 1000 / count
+            print(f"{slices:8}{count:9}{calls / 60:9.0f}{cpu:11.2f}{each:11.1f}{memory:7.1f}")
+
+
+def show(name: str, value: float, unit: str, target: float | None = None) -> None:
+    verdict = (
+        "" if target is None else f"{'met' if value <= target else 'MISSED'}: at most {target}"
+    )
+    print(f"{name:40}{value:8.3g} {unit:5}{verdict}", flush=True)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (steady, launch, latency, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts, action="append")
+    parser.add_argument("--seconds", type=int, default=60, help="of each CPU measurement")
+    arguments = parser.parse_args()
+    for name in arguments.only or parts:
+        parts[name](arguments.seconds)
+
+
+if __name__ == "__main__":
+    main()
