@@ -1,6 +1,7 @@
 """A driver that hangs, crashes, dawdles, arrives late or is replaced."""
 
 import ctypes
+import json
 import os
 import time
 
@@ -179,3 +180,52 @@ def test_workers_that_cannot_be_killed_do_not_pile_up(new_plugin, make_unkillabl
     plugin.machine.heal()
     free()
     until(lambda: not plugin.unhealthy, 40)
+
+
+def test_a_gpu_that_stops_init_is_singled_out(new_plugin):
+    plugin = new_plugin("nvlink-pairs-4")
+    with plugin.machine.edit() as spec:
+        spec.attach_at_init = True
+    plugin.machine.fault(gpu=0, fate="crash")
+    plugin.start()
+    until(lambda: plugin.healthy == set(plugin.machine.uuids[1:]))
+
+
+def test_several_hung_gpus_all_go_and_the_rest_keep_reporting(new_plugin):
+    plugin = new_plugin("dual-socket-8").start()
+    for gpu in range(4):
+        plugin.machine.fault(POWER, gpu=gpu, fate="hang")
+    until(lambda: plugin.status().worker_restarts, 30)
+    reports_afresh(plugin, 7, 50, seconds=8)
+    until(lambda: plugin.healthy == set(plugin.machine.uuids[4:]), 25)
+
+
+@pytest.mark.parametrize(("how", "listed"), [({"fate": "crash"}, None), ({"stall": 0.4}, [])])
+def test_a_bad_process_list_costs_only_the_list(new_plugin, how, listed):
+    plugin = new_plugin("rtx2080").start()
+    plugin.machine.fault("nvmlDeviceGetComputeRunningProcesses_v3", **how)
+    assert json.loads(plugin.cli("list", "--json").stdout)["gpus"][0]["processes"] == listed
+    holds(lambda: plugin.healthy, 2)
+
+
+def test_xids_are_heard_again_soon_after_the_wait_for_them_crashed(new_plugin):
+    plugin = new_plugin("rtx2080")
+    plugin.machine.fault("nvmlEventSetWait_v2", fate="crash")
+    plugin.start()
+    until(lambda: plugin.logged("Xids go unseen"))
+    plugin.machine.heal()
+    until(lambda: plugin.machine.xid(0, 79) or "Xid 79" in str(plugin.unhealthy))
+
+
+def test_an_unreadable_mig_mode_does_not_offer_the_parent(new_plugin):
+    plugin = new_plugin("a100-mig")
+    plugin.machine.fault("nvmlDeviceGetMigMode", error=answers.UNKNOWN)
+    assert len(plugin.start().healthy) == 5
+    assert plugin.machine.uuids[0] not in plugin.ids
+
+
+def test_destroyed_slices_are_unhealthy_while_the_listing_fails(new_plugin):
+    plugin = new_plugin("a100-mig").start(fingerprint_period="300ms")
+    plugin.machine.fault("nvmlDeviceGetMaxMigDeviceCount", error=answers.UNKNOWN)
+    plugin.machine.set(0, slices=[])
+    until(lambda: plugin.healthy == {plugin.machine.uuids[1]})

@@ -164,3 +164,33 @@ def test_a_gpu_that_the_driver_drops_stays_listed(new_plugin):
     until(lambda: "no longer lists" in plugin.unhealthy.get(uuids[2], ""))
     until(lambda: list(plugin.unhealthy) == [uuids[2]])
     assert plugin.ids == uuids
+
+
+def test_a_start_while_disabled_forgets_nothing(after_xid):
+    after_xid.restart(enabled=False).cli("list")
+    assert "Xid 119" in str(after_xid.restart(enabled=True).unhealthy)
+
+
+def test_the_remedy_in_a_reason_can_be_pasted(after_xid):
+    (reason,) = after_xid.unhealthy.values()
+    assert after_xid.cli(*reason.split("`")[1].split()[1:]).returncode == 0
+
+
+def test_crashes_of_two_gpus_are_no_evidence_of_a_reset(after_xid):
+    machine = after_xid.machine
+    for gpu in (2, 0):
+        machine.fault(gpu=gpu, fate="crash")
+        until(lambda gpu=gpu: "crashed" in after_xid.unhealthy.get(machine.uuids[gpu], ""))
+        until(lambda: after_xid.readings(machine.uuids[3])["Temperature"] != "N/A")
+        time.sleep(1)
+    machine.heal()
+    until(lambda: "dmesg" not in str(after_xid.unhealthy), 30)
+    assert list(after_xid.unhealthy) == [machine.uuids[2]]
+
+
+def test_a_slow_fabric_query_is_heeded_and_cannot_be_overruled(new_plugin):
+    plugin = new_plugin("hgx-h100-8").start()
+    plugin.machine.fault("nvmlDeviceGetGpuFabricInfoV", gpu=1, stall=0.4)
+    plugin.machine.set(1, fabric_state=1)
+    until(lambda: plugin.unhealthy)
+    assert [plugin.cli("reset-health", "--all").returncode for _ in range(3)] == [1, 1, 1]

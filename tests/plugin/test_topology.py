@@ -140,3 +140,47 @@ def test_the_topology_command(new_plugin, repository):
     report = json.loads(plugin.cli("topology", "--json").stdout)
     assert report["islands"][1] == {"number": 1, "gpus": plugin.machine.uuids[4:]}
     assert [link["link"] for link in report["links"][:2]] == ["PIX", "NODE"]
+
+
+def set_links(machine, *, up):
+    with machine.edit() as spec:
+        for gpu in spec.gpus:
+            gpu.nvlinks_up = up
+
+
+def test_links_that_come_up_late_count_and_stay_counted(new_plugin):
+    plugin = new_plugin("hgx-h100-8")
+    set_links(plugin.machine, up=False)
+    assert len(plugin.start(group_by="island", fingerprint_period="200ms").groups) == 2
+    set_links(plugin.machine, up=True)
+    until(lambda: len(plugin.groups) == 1)
+    set_links(plugin.machine, up=False)
+    assert len(plugin.restart().groups) == 1
+
+
+def test_a_busy_group_is_renamed_only_by_the_operator(new_plugin):
+    plugin = new_plugin("hgx-h100-8")
+    set_links(plugin.machine, up=False)
+    plugin.start(group_by="island").reserve(plugin.machine.uuids[7])
+    set_links(plugin.machine, up=True)
+    assert len(plugin.restart().groups) == 2
+    assert "drain the node" in plugin.cli("reset-health", "--all").stdout
+    until(lambda: len(plugin.groups) == 1)
+    assert list(plugin.unhealthy) == [plugin.machine.uuids[7]]
+
+
+def test_a_gpu_that_is_dead_from_boot_renames_no_island(new_plugin):
+    plugin = new_plugin("dual-socket-8")
+    plugin.machine.lose(0)
+    group = plugin.start(group_by="island").groups["gpu/NVIDIA A100-PCIE-40GB island 1"]
+    assert [device.id for device in group.devices] == plugin.machine.uuids[4:]
+
+
+def test_a_fault_does_not_hide_the_need_to_drain(new_plugin):
+    plugin = new_plugin("rtx2080").start()
+    plugin.reserve(*plugin.ids)
+    plugin.machine.xid(0, 109)
+    until(lambda: plugin.unhealthy)
+    (reason,) = set(plugin.restart(replicas=2).unhealthy.values())
+    assert "drain the node" in reason
+    assert "Xid 109" in reason

@@ -32,7 +32,7 @@ _ACTIONS_THAT_RESET = (1, 2, 4, 6, 7)
 _FABRIC_NOT_APPLICABLE, _FABRIC_COMPLETE = 0, 3
 _ACCESS, _RECOVERY = "access", "recovery"
 
-UNAVAILABLE = "the driver reports the GPU unavailable; reset the GPU or reboot"
+UNAVAILABLE = "the driver reports the GPU unavailable; reset the GPU"
 DOUBLE_BIT_ECC = "double-bit ECC error; reset the GPU"
 REMAP_FAILED = "row remapping failed; have the GPU replaced"
 RETIREMENT_PENDING = "memory pages are waiting to be retired; reboot"
@@ -69,7 +69,7 @@ class Health:
     def reason(self, part: Slice | None = None) -> str | None:
         """Why the GPU, or one slice of it, should get no new work."""
         faults = (fault.reason for fault in self.history.faults if fault.reaches(part))
-        return " Also: ".join(f"{r}." for r in (*self._conditions.values(), *faults))[:-1] or None
+        return join(*self._conditions.values(), *faults)
 
     def unreadable(self, trouble: Trouble) -> None:
         self._hold(_ACCESS, trouble.reason, needs_reset=trouble.needs_reset)
@@ -100,7 +100,7 @@ class Health:
         elif event.kind == records.EVENT_DOUBLE_BIT_ECC:
             self._remember(DOUBLE_BIT_ECC, event)
         elif event.kind == records.EVENT_UNAVAILABLE:
-            self._hold(_ACCESS, UNAVAILABLE, needs_reset=False)
+            self._remember(UNAVAILABLE, event)
         elif event.kind == records.EVENT_RECOVERY_ACTION and event.data:
             self._hold(_RECOVERY, _recovery(event.data), needs_reset=False)
 
@@ -121,18 +121,16 @@ class Health:
             awaited = self.history.awaiting_reset | {kind}
             self.history = replace(self.history, awaiting_reset=awaited)
 
-    def _remember(self, reason: str, event: Event | None = None) -> None:
-        scope = (event.gpu_instance, event.compute_instance) if event else ()
-        fault = Fault(f"{reason}, then run `nomad-gpu reset-health` if it stays", *scope)
+    def _remember(self, reason: str, event: Event) -> None:
+        advice = f"{reason}, then if this stays run `nomad-gpu reset-health {event.uuid}`"
+        fault = Fault(advice, event.gpu_instance, event.compute_instance)
         faults = tuple(dict.fromkeys((*self.history.faults, fault)))
         self.history = replace(self.history, faults=faults, awaiting_reset=frozenset())
 
     def _count_ecc(self, gpu: Gpu, count: int, now: float) -> None:
         """A count alone is no fault, but a rise is one that no event may have told of."""
-        before, self.history = (
-            self.history.ecc_uncorrected,
-            replace(self.history, ecc_uncorrected=count),
-        )
+        before = self.history.ecc_uncorrected
+        self.history = replace(self.history, ecc_uncorrected=count)
         if before is None:
             return
         if count < before:
@@ -140,7 +138,11 @@ class Health:
             if gpu.persistence:
                 self.clear_faults()
         elif not gpu.mig and now - self._contained_at > 2 * SETTLE_SECONDS:
-            self._remember(DOUBLE_BIT_ECC)
+            self._remember(DOUBLE_BIT_ECC, Event(gpu.uuid, records.EVENT_DOUBLE_BIT_ECC))
+
+
+def join(*reasons: str | None) -> str | None:
+    return ". Also: ".join(filter(None, reasons)) or None
 
 
 def conditions(vitals: Vitals) -> dict[str, str | None]:

@@ -35,12 +35,20 @@ def _update_gpu(old: Gpu, new: Gpu, reserved: Collection[str]) -> Gpu:
     for part in new.slices:
         was = known.get(part.uuid, part)
         slices[part.uuid] = replace(_fill_gaps(was, part), name=_name(was, part, reserved))
+    # Links that are down, or that cannot be read, are still there.
+    wiring = max(new, old, key=_nvlink_count)
     return replace(
         _fill_gaps(old, new),
+        nvlinks=wiring.nvlinks,
+        nvswitch_links=wiring.nvswitch_links,
         name=_name(old, new, reserved),
         slices=tuple(slices.values()),
         pcie_levels=old.pcie_levels | new.pcie_levels,
     )
+
+
+def _nvlink_count(gpu: Gpu) -> int:
+    return -1 if gpu.nvlinks is None else sum(gpu.nvlinks.values()) + (gpu.nvswitch_links or 0)
 
 
 def _name(old: Gpu | Slice, new: Gpu | Slice, reserved: Collection[str]) -> str | None:

@@ -39,7 +39,9 @@ def assign(before: Islands, gpus: Sequence[Gpu], island_by: str) -> Islands:
                 break
         else:
             left.append(gpu)
-    new = [[gpu.uuid for gpu in island] for island in divide(left, before.closeness)]
+    # Numbered in bus order, so that one GPU missing after a reboot renames no island.
+    divided = sorted(divide(left, before.closeness), key=lambda island: bus_order(island[0]))
+    new = [[gpu.uuid for gpu in island] for island in divided]
     return Islands(island_by, before.closeness, tuple(map(tuple, members + new)))
 
 

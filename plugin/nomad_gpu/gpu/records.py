@@ -33,6 +33,7 @@ class Gpu(Struct, frozen=True):
     compute_capability: float | None = None
     display: bool | None = None
     persistence: bool | None = None
+    events: bool | None = None  # whether its Xids are heard
 
     mig: bool | None = None
     slices: tuple[Slice, ...] = ()
@@ -41,6 +42,7 @@ class Gpu(Struct, frozen=True):
     numa_node: int | None = None
     nvlinks: dict[str, int] | None = None  # how many go to each PCI address
     nvswitch_links: int | None = None
+    idle_nvlinks: tuple[int, ...] = ()  # ports that are down, and may yet come up
     pcie_levels: dict[str, int] = {}  # NVML's common-ancestor level, by the other GPU's UUID
 
 

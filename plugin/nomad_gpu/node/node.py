@@ -52,6 +52,7 @@ class Node:
             library=str(settings.nvml_library) if settings.nvml_library else None,
             ignored=settings.ignored_gpu_ids,
             scan_period=max(settings.fingerprint_period, _SHORTEST_PERIOD),
+            first_ever=not self.state.inventory.gpus,
         )
         self.supervisor = Supervisor(plan, self._receive)
         self.reasons = self.state.reasons()
@@ -141,7 +142,9 @@ class Node:
         async with asyncio.TaskGroup() as tasks:
             supervising = tasks.create_task(self.supervisor.run())
             while not (self.release_order.active or self.state.all_ignored):
-                await self._orders.wait()
+                await self._orders.wait(_IDLE_CHECK_SECONDS)
+                if self.state.expire(time.monotonic()):
+                    self._publish()
             supervising.cancel()
 
     async def _stay_released(self) -> None:
@@ -180,11 +183,13 @@ class Node:
     def _receive(self, message: Message) -> None:
         self.state.apply(message, time.monotonic())
         self._publish()
-        if self.state.scanned or self.state.obstacle:
+        if (self.state.scanned and not self.state.pending) or self.state.obstacle:
             self.discovered.set()
         if isinstance(message, Report):
             self._refreshed = max(self._refreshed, message.refresh)
-            if message.scan and self.state.all_ignored:
+            if message.scan:
+                self.supervisor.replan(first_ever=not self.state.inventory.gpus)
+            if self.state.all_ignored:
                 self._orders.notify()
         if not isinstance(message, Event):
             self.sampled.notify()
@@ -196,9 +201,10 @@ class Node:
             self._published = state.groups, state.inventory
             self.changed.notify()
             self._log_changes(before)
-        self._save("inventory", state.inventory)
-        self._save("faults", state.histories)
-        self._save("reserved", state.reserved)
+        if self.settings.enabled:  # otherwise nothing was loaded, and saving would erase it
+            self._save("inventory", state.inventory)
+            self._save("faults", state.histories)
+            self._save("reserved", state.reserved)
 
     def _log_changes(self, before: dict[str, str]) -> None:
         if not self.state.scanned:

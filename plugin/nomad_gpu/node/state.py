@@ -10,21 +10,23 @@ from nomad_gpu.errors import Error
 from nomad_gpu.gpu import devices, groups, inventory, islands, records, selectors, topology
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.groups import Group
-from nomad_gpu.gpu.health import Health, History
+from nomad_gpu.gpu.health import Health, History, join
 from nomad_gpu.gpu.inventory import Inventory
+from nomad_gpu.gpu.islands import Islands
 from nomad_gpu.gpu.records import Event, Gpu, Process, Readings, Sample, Trouble
 from nomad_gpu.gpu.sharing import Sharing
-from nomad_gpu.nvml.protocol import Message, Report, Scan, Unavailable
+from nomad_gpu.nvml.protocol import Message, Quarantined, Report, Scan, Unavailable
 from nomad_gpu.settings import Settings
 
-FRESH_SECONDS = 5.0
+FRESH_SECONDS = 5.0  # for readings to be shown
+TRUSTED_SECONDS = 20.0  # for a GPU to count as healthy: longer than a hang and a restart take
 
-NOT_READ_YET = "the GPU has not been read yet; wait a moment"
+NOT_READ = "the device has not been read lately; if this lasts, see the agent's log"
 MISSING = Trouble("the driver no longer lists the GPU; look in dmesg, and reboot", True)
 MAYBE_IGNORED = "its PCI address is unknown, so ignored_gpu_ids may name it; list UUIDs there"
 REGROUPED = (
     "its group or IDs changed after it was reserved, so Nomad could book it twice; "
-    "drain the node, then run `nomad-gpu reset-health`"
+    "drain the node, then run `nomad-gpu reset-health --all`"
 )
 
 log = logging.getLogger(__name__)
@@ -45,6 +47,7 @@ class State:
         self.withheld: str | None = None  # why no GPU can be reserved, however well it is
         self.scanned = False
         self.troubles: dict[int, Trouble] = {}
+        self.pending: tuple[int, ...] = ()  # GPUs that the worker is still attaching
         self.groups: tuple[Group, ...] = ()
         self.offers: dict[str, Device] = {}
         self._places: dict[str, str] = {}
@@ -62,6 +65,8 @@ class State:
     @property
     def all_ignored(self) -> bool:
         gpus, ignored = self.inventory.gpus, self.settings.ignored_gpu_ids
+        if not ignored or self.pending:
+            return False
         identified = self.scanned and self.troubles.keys() <= {gpu.index for gpu in gpus}
         return identified and all(devices.wholly_ignored(gpu, ignored) for gpu in gpus)
 
@@ -90,6 +95,11 @@ class State:
     def apply(self, message: Message, now: float) -> None:
         if isinstance(message, Report):
             self._report(message, now)
+        elif isinstance(message, Quarantined):
+            self.troubles = self.troubles | {message.index: message.trouble}
+            for gpu in self.inventory.gpus:
+                if gpu.index == message.index:
+                    self._unreadable(gpu, message.trouble)
         elif isinstance(message, Unavailable):
             if message.reason != self.obstacle:
                 log.warning("no usable GPUs: %s", message.reason)
@@ -101,6 +111,13 @@ class State:
         """No GPU is being read, for this reason or for a moment."""
         self.obstacle, self.scanned, self.troubles = reason, False, {}
         self._samples.clear()
+
+    def expire(self, now: float) -> bool:
+        """Stop vouching for GPUs that have gone unread, and say whether there were any."""
+        old = [uuid for uuid, one in self._samples.items() if now - one.taken > TRUSTED_SECONDS]
+        for uuid in old:
+            del self._samples[uuid]
+        return bool(old)
 
     def reserve(self, device_ids: Iterable[str]) -> dict[str, Device]:
         wanted = list(device_ids)
@@ -127,35 +144,42 @@ class State:
             self.health(device.gpu).clear_conditions(sample.vitals if sample else None)
         moved = {device.uuid for device in chosen if self._regrouped(device)}
         self.reserved = {uuid: at for uuid, at in self.reserved.items() if uuid not in moved}
+        if not selector:
+            self._arrange(afresh=True)
         return chosen
 
     def _reason(self, device: Device) -> str | None:
         gpu = device.gpu
-        if reason := self.obstacle or self.health(gpu).reason(device.part) or self.withheld:
+        moved = REGROUPED if self._regrouped(device) else None
+        # `reset-health` clears both kinds, so a fault must not hide the need to drain.
+        own = self.health(gpu).reason(device.part)
+        if reason := self.obstacle or join(moved, own) or self.withheld:
             return reason
-        if self._regrouped(device):
-            return REGROUPED
         if not gpu.pci_address and any(map(selectors.pci_address, self.settings.ignored_gpu_ids)):
             return MAYBE_IGNORED
-        return None if gpu.uuid in self._samples else NOT_READ_YET
+        sample = self._samples.get(gpu.uuid)
+        return None if sample and device.uuid in sample.readings else NOT_READ
 
     def _regrouped(self, device: Device) -> bool:
         return self.reserved.get(device.uuid) not in (None, self._places[device.uuid])
 
     def _report(self, report: Report, now: float) -> None:
-        self.troubles = report.troubles
+        self.troubles, self.pending = report.troubles, report.pending
         if report.scan:
             self._scan(report.scan)
         for gpu in self.inventory.gpus:
-            absent = self.scanned and gpu.uuid not in self._present
+            absent = not self.pending and gpu.uuid not in self._present
             if trouble := report.troubles.get(gpu.index, MISSING if absent else None):
-                self.health(gpu).unreadable(trouble)
-                self._samples.pop(gpu.uuid, None)
+                self._unreadable(gpu, trouble)
             elif sample := report.samples.get(gpu.uuid):
                 self._sample(gpu, sample, now)
         for index in report.troubles.keys() - {gpu.index for gpu in self.inventory.gpus}:
             reason = report.troubles[index].reason
             self._warn_once("a GPU cannot be identified", gpu_index=index, reason=reason)
+
+    def _unreadable(self, gpu: Gpu, trouble: Trouble) -> None:
+        self.health(gpu).unreadable(trouble)
+        self._samples.pop(gpu.uuid, None)
 
     def _sample(self, gpu: Gpu, sample: Sample, now: float) -> None:
         self._samples[gpu.uuid] = sample
@@ -171,11 +195,19 @@ class State:
         self.obstacle, self.scanned = None, True
         self._present = {gpu.uuid for gpu in scan.gpus}
         self.inventory = inventory.update(self.inventory, scan.driver, scan.gpus, self.reserved)
-        self._arrange()
+        # More may be known of the links now. Islands can follow, unless that renames a busy group.
+        self._arrange(afresh=self.settings.group_by != "island" or not self.reserved)
+        if not self.pending:
+            self._remark()
+
+    def _remark(self) -> None:
+        """Log, once each, what an operator would want to know of the inventory."""
         for key in ("ignored_gpu_ids", "shared_gpu_ids"):
             for entry in devices.unmatched(getattr(self.settings, key), self.inventory.gpus):
                 self._warn_once(f"an entry of {key} matches no GPU", entry=entry)
         for gpu in self._in_use():
+            if gpu.events is False and self._first_time("events", gpu.uuid):
+                log.info("the GPU gives no events, so its Xids go unseen", extra={"gpu": gpu.uuid})
             if gpu.mig and not gpu.slices:
                 self._warn_once("a GPU is in MIG mode but has no slices to offer", gpu=gpu.uuid)
         pairs = combinations(self._in_use(), 2)
@@ -196,9 +228,9 @@ class State:
         ignored = self.settings.ignored_gpu_ids
         return [gpu for gpu in self.inventory.gpus if not Device(gpu).named_by(ignored)]
 
-    def _arrange(self) -> None:
-        settings = self.settings
-        found = islands.assign(self.inventory.islands, self._in_use(), settings.island_by)
+    def _arrange(self, *, afresh: bool = False) -> None:
+        settings, before = self.settings, Islands() if afresh else self.inventory.islands
+        found = islands.assign(before, self._in_use(), settings.island_by)
         self.inventory = replace(self.inventory, islands=found)
         self.groups = groups.arrange(
             devices.devices(self.inventory.gpus, settings.ignored_gpu_ids),

@@ -1,26 +1,23 @@
 """The DevicePlugin service. Nomad takes a stream's end, or an error on it, as final."""
 
 import asyncio
-import logging
-import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from nomad_gpu.access.reservation import reservation
 from nomad_gpu.node import control, location
-from nomad_gpu.node.grantor import Grantor
 from nomad_gpu.node.node import Node
 from nomad_gpu.node.store import Store
 from nomad_gpu.nomad import fingerprint, stats
 from nomad_gpu.nomad.proto import device_pb2 as pb
+from nomad_gpu.nomad.relaunch import start_over
 from nomad_gpu.settings import Settings
 
 # Nomad's client waits for the first message. An empty one, though, fails the tasks that it is
 # restoring, so real discovery gets a few seconds.
 FIRST_MESSAGE_SECONDS = 5.0
 
-log = logging.getLogger(__name__)
 
 
 class Devices:
@@ -32,23 +29,23 @@ class Devices:
         folder = settings.state_dir if guarded else location.choose_state_dir(settings.state_dir)
         self._store = Store(folder)
         self._node = Node(settings, self._store)
-        self._grantor = Grantor(self._node, folder) if guarded else None
+        self._grantor = None
+        if guarded:
+            from nomad_gpu.node.grantor import Grantor  # brings in OpenSSL, at 3 MiB
+
+            self._grantor = Grantor(self._node, folder)
         self._running = asyncio.create_task(self._run())
 
     async def fingerprint(self) -> AsyncIterator[pb.FingerprintResponse]:
-        node, sent = self._node, None
+        node, state, sent = self._node, self._node.state, None
         await self._node.discovered.wait()
-        try:
-            while True:
-                state = node.state
-                message = fingerprint.message(state.groups, state.inventory.driver, node.reasons)
-                # Before 1.11.2 every message costs a Raft write, even one that changes nothing.
-                if message == sent:
-                    await node.changed.wait()
-                else:
-                    yield (sent := message)
-        except Exception:  # noqa: BLE001
-            await _start_over()
+        while True:
+            message = fingerprint.message(state.groups, state.inventory.driver, node.reasons)
+            # Before 1.11.2 every message costs a Raft write, even one that changes nothing.
+            if message == sent:
+                await node.changed.wait()
+            else:
+                yield (sent := message)
 
     async def stats(self, interval: float) -> AsyncIterator[pb.StatsResponse]:
         node, messages = self._node, stats.Messages(self._node.state)
@@ -98,11 +95,4 @@ class Devices:
 
                     tasks.create_task(exporter.serve(self._node, *address))
         except Exception:  # noqa: BLE001
-            await _start_over()
-
-
-async def _start_over() -> None:
-    """Nomad relaunches a plugin that dies, at once and without limit, so the pause is ours."""
-    log.exception("internal error; exiting so that Nomad starts a fresh plugin. Please report it")
-    await asyncio.sleep(5)
-    os._exit(1)
+            await start_over()

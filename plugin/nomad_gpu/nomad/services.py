@@ -12,6 +12,7 @@ import nomad_gpu
 from nomad_gpu.errors import Error
 from nomad_gpu.nomad import schema
 from nomad_gpu.nomad.proto import base_pb2, controller_pb2, device_pb2
+from nomad_gpu.nomad.relaunch import start_over
 from nomad_gpu.settings import Settings
 
 if TYPE_CHECKING:
@@ -71,8 +72,11 @@ class Services:
         return base_pb2.SetConfigResponse()
 
     async def _fingerprint(self, *_: Any) -> AsyncIterator[device_pb2.FingerprintResponse]:
-        async for message in self._devices.fingerprint():
-            yield message
+        try:
+            async for message in self._devices.fingerprint():
+                yield message
+        except Exception:  # noqa: BLE001
+            await start_over()
 
     async def _stats(
         self, request: device_pb2.StatsRequest, _: Any

@@ -3,10 +3,13 @@
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
+
 from nomad_gpu.gpu import selectors
-from nomad_gpu.gpu.records import Gpu, Readings, Sample, Trouble
+from nomad_gpu.gpu.records import Gpu, Readings, Sample, Trouble, Vitals
 from nomad_gpu.nvml import describe, links, readings
 from nomad_gpu.nvml.caller import DECLINED, Caller, Code, NvmlError
 from nomad_gpu.nvml.describe import Description
@@ -22,6 +25,7 @@ FATAL_CODES: dict[int, Trouble] = {
 }
 _RETRY_SECONDS = 2.0
 _FABRIC_SECONDS = 2.5
+_NOTHING = Readings()
 
 # The driver attaches one GPU at a time, for seconds each. Queueing here keeps the wait for the
 # others from counting against a call's deadline.
@@ -38,7 +42,6 @@ class Card:
         self.handle: Handle = None
         self.uuid: str | None = None
         self.gpu: Gpu | None = None
-        self.sample: Sample | None = None
         self.trouble: Trouble | None = None
         self.busy = False
         self._nvml = nvml
@@ -46,7 +49,16 @@ class Card:
         self._peers = peers
         self._description: Description | None = None  # None while ignored
         self._describe_at = self._fabric_at = -math.inf
+        self._fabric: tuple[int | None, int | None] = None, None
+        self._samples: deque[Sample] = deque(maxlen=4)
         self._failures = 0
+
+    def take_sample(self) -> Sample | None:
+        """The newest since the last was taken. A late one's processes are not lost."""
+        taken = [self._samples.popleft() for _ in range(len(self._samples))]
+        if len(taken) < 2:
+            return taken[0] if taken else None
+        return replace(taken[-1], processes={k: v for s in taken for k, v in s.processes.items()})
 
     def look(self, plan: Plan, *, with_processes: bool) -> None:
         now = time.monotonic()
@@ -63,8 +75,8 @@ class Card:
         except NvmlError as error:
             failure = error
         self._judge(failure)
-        if not failure and not self.trouble:
-            self.sample = sample
+        if sample and not self.trouble:
+            self._samples.append(sample)
 
     def _describe(self, plan: Plan) -> None:
         nvml = self._nvml
@@ -80,24 +92,22 @@ class Card:
         if self.trouble or uuid != self.uuid:
             self._events.forget(handle)
         self.handle, self.uuid = handle, uuid
-        self._events.register(nvml, handle, uuid)
+        events = self._events.register(nvml, handle, uuid)
         self._description = describe.gpu(nvml, handle, identity)
-        self.gpu = links.wire(nvml, handle, self._description.gpu, before, self._peers())
+        wired = links.wire(nvml, handle, self._description.gpu, before, self._peers())
+        self.gpu = replace(wired, events=events)
         self._fabric_at = -math.inf
 
     def _sample(self, description: Description, with_processes: bool) -> Sample:
         nvml, gpu, now = self._nvml, description.gpu, time.monotonic()
-        with_fabric = now >= self._fabric_at
-        whole, vitals = readings.gpu(
-            nvml,
-            self.handle,
-            mig=bool(gpu.mig),
-            system_memory=description.system_memory,
-            with_fabric=with_fabric,
-        )
-        if with_fabric:
-            no_fabric = vitals.fabric_state == 0 or nvml.declined
+        if now >= self._fabric_at:
+            self._fabric = readings.fabric(nvml, self.handle)
+            no_fabric = self._fabric[0] == 0 or nvml.declined
             self._fabric_at = math.inf if no_fabric else now + _FABRIC_SECONDS
+        whole, states = readings.gpu(
+            nvml, self.handle, mig=bool(gpu.mig), system_memory=description.system_memory
+        )
+        vitals = Vitals(*[*states, *self._fabric])
         found: dict[str, Readings] = {gpu.uuid: whole}
         handles = {} if gpu.mig else {gpu.uuid: self.handle}
         for uuid, handle in description.slice_handles.items():
@@ -125,6 +135,3 @@ class Card:
 
     def _fatal(self) -> Trouble | None:
         return next((why for code, why in FATAL_CODES.items() if code in self._nvml.codes), None)
-
-
-_NOTHING = Readings()

@@ -11,6 +11,7 @@ from nomad_gpu.nvml.readings import Handle
 
 _CLOCK_GRAPHICS, _CLOCK_MEMORY = 0, 2
 _MOST_SLICES = 64
+_EMPTY_SLOT = (Code.NOT_FOUND, Code.INVALID_ARGUMENT)
 _UUID = re.compile(rb"[\w/-]+")
 
 
@@ -56,7 +57,11 @@ def gpu(nvml: Caller, handle: Handle, identity: Gpu) -> Description:
     own_numa_node = nvml.ask("nvmlDeviceGetNumaNodeId", handle)
     capability = nvml.ask("nvmlDeviceGetCudaComputeCapability", handle)
     mig = _mig_mode(nvml, handle)
-    slices, complete = _slices(nvml, handle) if mig else ({}, mig is not None)
+    if mig or (mig is None and not nvml.declined):
+        slices, complete = _slices(nvml, handle)
+        mig = mig or bool(slices) or None  # slices give away a mode that could not be read
+    else:
+        slices, complete = {}, mig is not None
     described = Gpu(
         uuid=identity.uuid,
         index=identity.index,
@@ -97,7 +102,7 @@ def _slices(nvml: Caller, parent: Handle) -> tuple[dict[Slice, Handle], bool]:
             handle = nvml.call("nvmlDeviceGetMigDeviceHandleByIndex", parent, slot)
             found[_slice(nvml, handle)] = handle
         except NvmlError as error:
-            complete &= handle is None and error.code == Code.NOT_FOUND  # an empty slot
+            complete &= handle is None and error.code in _EMPTY_SLOT
     return found, complete
 
 

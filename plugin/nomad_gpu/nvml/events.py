@@ -35,15 +35,17 @@ class Events:
         if self._set is None:
             self._set = self._nvml.ask("nvmlEventSetCreate")
 
-    def register(self, nvml: Caller, handle: Handle, uuid: str) -> None:
-        if self._set is None or _address(handle) in self._registered:
-            return
-        self._uuids[_address(handle)] = uuid
-        # Asking for one kind that the GPU lacks would register none.
-        if wanted := (nvml.ask("nvmlDeviceGetSupportedEventTypes", handle) or 0) & _WANTED:
-            nvml.ask("nvmlDeviceRegisterEvents", handle, wanted, self._set)
-            if not nvml.code:
-                self._registered.add(_address(handle))
+    def register(self, nvml: Caller, handle: Handle, uuid: str) -> bool:
+        """Whether this GPU's events are now heard."""
+        address = _address(handle)
+        if self._set is not None and address not in self._registered:
+            self._uuids[address] = uuid
+            # Asking for one kind that the GPU lacks would register none.
+            if wanted := (nvml.ask("nvmlDeviceGetSupportedEventTypes", handle) or 0) & _WANTED:
+                nvml.ask("nvmlDeviceRegisterEvents", handle, wanted, self._set)
+                if not nvml.code:
+                    self._registered.add(address)
+        return address in self._registered
 
     def forget(self, handle: Handle) -> None:
         """Have the next `register` do its work again, as it must after a GPU's reset."""

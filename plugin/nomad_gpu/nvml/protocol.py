@@ -5,7 +5,7 @@ from msgspec import Struct
 from nomad_gpu.gpu.records import Driver, Event, Gpu, Sample, Trouble
 
 LONGEST_SAMPLE_PERIOD = 2.0  # health is read with each sample
-PAIRWISE_CALL = "nvmlDeviceGetTopologyCommonAncestor"  # the one that a trial cannot make
+PAIRWISE_CALL = "nvmlDeviceGetTopologyCommonAncestor"  # the one that no single GPU answers for
 
 
 class Plan(Struct, frozen=True):
@@ -17,9 +17,12 @@ class Plan(Struct, frozen=True):
     sample_period: float = 1.0
     process_period: float | None = None
     refresh: int = 0  # a new number asks for a sample now, with processes
+    first_ever: bool = True  # no GPU is known yet, so the first scan waits for slow ones
 
     quarantined: dict[int, Trouble] = {}  # GPUs to leave alone, by index
     avoided: frozenset[tuple[int, str]] = frozenset()  # calls to leave out, with their slots
+    avoid_processes: bool = False
+    attach_at_init: bool = True
     trial: int | None = None  # look at this GPU alone, once, and exit
 
 
@@ -32,7 +35,15 @@ class Report(Struct, frozen=True, tag=True):
     scan: Scan | None  # only when it has changed
     samples: dict[str, Sample]  # only new ones
     troubles: dict[int, Trouble]  # by index, since a GPU in trouble may not give its UUID
-    refresh: int = 0
+    pending: tuple[int, ...]  # GPUs whose first look is still under way
+    refresh: int
+
+
+class Quarantined(Struct, frozen=True, tag=True):
+    """From the supervisor: a GPU has just cost a worker."""
+
+    index: int
+    trouble: Trouble
 
 
 class Unavailable(Struct, frozen=True, tag=True):
@@ -41,4 +52,4 @@ class Unavailable(Struct, frozen=True, tag=True):
     reason: str
 
 
-Message = Report | Unavailable | Event
+Message = Report | Quarantined | Unavailable | Event

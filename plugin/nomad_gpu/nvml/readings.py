@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-from nomad_gpu.gpu.records import Process, Readings, Vitals
+from nomad_gpu.gpu.records import Process, Readings
 from nomad_gpu.nvml import host
 from nomad_gpu.nvml.caller import MEMORY_V2, Caller, FabricInfo, FabricInfoV
 
@@ -17,8 +17,9 @@ _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal"
 
 
 def gpu(
-    nvml: Caller, handle: Handle, *, mig: bool, system_memory: bool, with_fabric: bool
-) -> tuple[Readings, Vitals]:
+    nvml: Caller, handle: Handle, *, mig: bool, system_memory: bool
+) -> tuple[Readings, list[int | None]]:
+    """The readings, and the leading fields of `Vitals`."""
     rates = encoder = decoder = None
     if not mig:
         rates = nvml.ask("nvmlDeviceGetUtilizationRates", handle)
@@ -38,7 +39,7 @@ def gpu(
         ecc_l2=values[1],
         ecc_memory=values[2],
     )
-    return readings, Vitals(*values[3:], *(fabric(nvml, handle) if with_fabric else ()))
+    return readings, values[3:]
 
 
 def mig_slice(nvml: Caller, handle: Handle, parent: Readings) -> Readings:

@@ -1,7 +1,7 @@
 """Keeps a worker running, and keeps it away from whatever hangs or crashes it.
 
 A GPU that does is quarantined: the next worker leaves it alone, and now and then a second worker
-tries it by itself. A call that such a trial would not repeat is left out for a while instead.
+tries it by itself. A call that says nothing about one GPU's health is left out for a while instead.
 """
 
 import asyncio
@@ -15,9 +15,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from nomad_gpu.gpu.records import Trouble
-from nomad_gpu.nvml.board import Call
+from nomad_gpu.nvml.board import EVENTS, Call
 from nomad_gpu.nvml.process import Failure, Worker
-from nomad_gpu.nvml.protocol import PAIRWISE_CALL, Message, Plan, Report, Unavailable
+from nomad_gpu.nvml.protocol import PAIRWISE_CALL, Message, Plan, Quarantined, Report, Unavailable
 
 _ESSENTIAL_CALLS = ("nvmlInitWithFlags", "nvmlDeviceGetCount")
 _AVOID_SECONDS = 300.0
@@ -48,8 +48,10 @@ class Supervisor:
         self._worker: Worker | None = None
         self._alive: set[Worker] = set()  # with those that were killed but have not died
         self._trial_backoff: dict[int, Backoff] = defaultdict(lambda: Backoff(2, 60))
+        self._events_backoff = Backoff(1, _AVOID_SECONDS)
         self._one_trial = asyncio.Lock()
-        self._silent_runs = 0
+        self._silent_runs = 0  # workers in a row that ended without a word
+        self._reported = False  # whether the latest got as far as the GPUs
 
     def replan(self, **changes: Any) -> None:
         plan, self.plan = self.plan, replace(self.plan, **changes)
@@ -58,7 +60,7 @@ class Supervisor:
 
     async def run(self) -> None:
         """Until cancelled, which kills the workers."""
-        self.replan(quarantined={}, avoided=frozenset())
+        self.replan(quarantined={}, avoided=frozenset(), avoid_processes=False)
         backoff = Backoff(0.25, 8)
         async with asyncio.TaskGroup() as tasks:
             while True:
@@ -67,6 +69,7 @@ class Supervisor:
                     tasks.create_task(self._isolate(failure.what, failure.call))
                     await asyncio.sleep(0.1)  # this cause is dealt with: no need to back off
                 else:
+                    self._vary_init(failure)
                     await backoff.wait()
                 self.restarts += 1
 
@@ -79,6 +82,7 @@ class Supervisor:
     async def _run_worker(self) -> Failure | None:
         await self._make_room()
         self._silent_runs += 1
+        self._reported = False
         try:
             self._worker = await self._start(self.plan)
         except OSError as error:
@@ -95,6 +99,7 @@ class Supervisor:
 
     def _forward(self, message: Message) -> None:
         self._silent_runs = 0
+        self._reported |= isinstance(message, Report)
         self._deliver(message)
 
     def _explain(self, failure: Failure) -> None:
@@ -105,6 +110,13 @@ class Supervisor:
         if call.name in _ESSENTIAL_CALLS if call else self._silent_runs > 1:
             reason = f"the NVML worker {failure.what}{where}; look in dmesg and the agent's log"
             self._deliver(Unavailable(reason))
+
+    def _vary_init(self, failure: Failure | None) -> None:
+        """One GPU may be what stops init. Without attaching there, it can be singled out."""
+        if failure and failure.call and failure.call.name == "nvmlInitWithFlags":
+            self.replan(attach_at_init=not self.plan.attach_at_init)
+        elif not self._reported:
+            self.replan(attach_at_init=True)
 
     async def _make_room(self) -> None:
         """A process stuck in the kernel cannot be killed, and the next would get stuck too."""
@@ -124,19 +136,31 @@ class Supervisor:
         return worker
 
     async def _isolate(self, what: str, call: Call) -> None:
-        if call.slot >= 0 and call.name != PAIRWISE_CALL:
+        if "RunningProcesses" in call.name:  # broken in some drivers, on sound GPUs
+            self.replan(avoid_processes=True)
+            await self._do_without(call)
+            self.replan(avoid_processes=False)
+        elif call.slot >= 0 and call.name != PAIRWISE_CALL:
             await self._quarantine(what, call)
+        else:
+            self.replan(avoided=self.plan.avoided | {(call.slot, call.name)})
+            await self._do_without(call)
+            self.replan(avoided=self.plan.avoided - {(call.slot, call.name)})
+
+    async def _do_without(self, call: Call) -> None:
+        if call.slot != EVENTS:
+            log.warning("leaving out %s for a few minutes", call.name)
+            await asyncio.sleep(_AVOID_SECONDS)
             return
-        avoided = {(call.slot, call.name)}
-        self.replan(avoided=self.plan.avoided | avoided)
-        await asyncio.sleep(_AVOID_SECONDS)
-        self.replan(avoided=self.plan.avoided - avoided)
+        log.warning("Xids go unseen for a while; polled faults are still found")
+        await self._events_backoff.wait()
+        log.info("listening for Xids again")
 
     async def _quarantine(self, what: str, call: Call) -> None:
         index = call.slot
         trouble = Trouble(f"the driver {what} on this GPU, in {call.name}; look in dmesg")
         self.replan(quarantined=self.plan.quarantined | {index: trouble})
-        self._deliver(Report(None, {}, {index: trouble}))
+        self._deliver(Quarantined(index, trouble))
         while True:
             await self._trial_backoff[index].wait()
             if all(worker.blamed != index for worker in self._alive) and await self._trial(index):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from nomad_gpu.errors import Error
-from nomad_gpu.gpu.records import Driver, Sample, Trouble
+from nomad_gpu.gpu.records import Driver
 from nomad_gpu.nvml import board, describe
 from nomad_gpu.nvml.board import Board
 from nomad_gpu.nvml.caller import Caller, NvmlError
@@ -16,9 +16,9 @@ from nomad_gpu.nvml.readings import Handle
 from nomad_gpu.nvml.rounds import Rounds
 
 NO_GPUS = "the driver lists no GPUs; look for NVRM in dmesg"
-STILL_READING = Trouble("the GPU is very slow to answer; look in dmesg")
 
 _FIRST_LOOK_SECONDS = 45.0
+_REFRESH_SECONDS = 1.25
 
 
 class Watcher:
@@ -32,7 +32,6 @@ class Watcher:
         self._rounds = Rounds()
         self._driver = Driver()
         self._scan: Scan | None = None
-        self._sent: dict[int, Sample] = {}
         self._scan_at = self._processes_at = -math.inf
         self._refresh = 0
 
@@ -42,23 +41,30 @@ class Watcher:
         if now >= self._scan_at:
             self._scan_at = now + plan.scan_period
             self._count()
-        with_processes = plan.trial is not None or plan.refresh != self._refresh
+        asked, self._refresh = plan.refresh != self._refresh, plan.refresh
+        with_processes = asked
         if plan.process_period and now >= self._processes_at:
             with_processes, self._processes_at = True, now + plan.process_period
-        self._refresh = plan.refresh
+        with_processes &= not plan.avoid_processes
         cards = [
             card
             for card in self._cards
             if card.index not in plan.quarantined and plan.trial in (None, card.index)
         ]
         self._rounds.visit(cards, lambda card: card.look(plan, with_processes=with_processes))
-        # Islands are settled by the first scan, so it is worth waiting for all of it.
-        while not self._scan and any(card.busy for card in cards):
-            if plan.trial is None and time.monotonic() > now + _FIRST_LOOK_SECONDS:
-                break
-            time.sleep(0.05)
+        until = now + self._patience(plan, asked)
+        while any(card.busy for card in cards) and time.monotonic() < until:
+            time.sleep(0.02)
         self._send(self._collect(cards, plan))
         self._events.start()
+
+    def _patience(self, plan: Plan, asked: bool) -> float:
+        """How long a report waits for slow GPUs."""
+        if plan.trial is not None:
+            return math.inf
+        if plan.first_ever and not self._scan:
+            return _FIRST_LOOK_SECONDS  # islands are best made from all GPUs at once
+        return _REFRESH_SECONDS if asked else 0
 
     def _count(self) -> None:
         try:
@@ -78,16 +84,20 @@ class Watcher:
         ]
 
     def _collect(self, cards: list[Card], plan: Plan) -> Report:
-        samples, troubles = {}, dict(plan.quarantined)
+        samples, troubles, pending, gpus = {}, dict(plan.quarantined), [], []
         for card in cards:
-            sample, gpu = card.sample, card.gpu
-            if trouble := card.trouble or (None if gpu else STILL_READING):
+            sample, trouble, gpu = card.take_sample(), card.trouble, card.gpu
+            if gpu:
+                gpus.append(gpu)
+            if trouble:
                 troubles[card.index] = trouble
-            elif gpu and sample and sample is not self._sent.get(card.index):
-                samples[gpu.uuid] = self._sent[card.index] = sample
-        before, gpus = self._scan, tuple(gpu for card in cards if (gpu := card.gpu))
-        self._scan = Scan(self._driver, gpus)
-        return Report(None if self._scan == before else self._scan, samples, troubles, plan.refresh)
+            elif not gpu:
+                pending.append(card.index)
+            elif sample:
+                samples[gpu.uuid] = sample
+        before, self._scan = self._scan, Scan(self._driver, tuple(gpus))
+        changed = None if self._scan == before else self._scan
+        return Report(changed, samples, troubles, tuple(pending), plan.refresh)
 
     def _peers(self) -> dict[str, Handle]:
         return {card.uuid: card.handle for card in self._cards if card.uuid and not card.trouble}

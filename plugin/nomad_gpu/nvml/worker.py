@@ -22,6 +22,7 @@ _DRIVER_CHECK_SECONDS = 2.5
 
 _NOT_LOADED = "the NVIDIA kernel module is not loaded; run `modprobe nvidia`, or install the driver"
 _NO_ACCESS = "check that this user may open /dev/nvidiactl"
+_NO_ATTACH = 2
 _DRIVER_NOT_LOADED, _VERSION_MISMATCH = 9, 18
 
 
@@ -82,7 +83,7 @@ def _serve(channel: Channel, calls: Board, path: Path) -> None:
     loaded = path.resolve()
     watcher = Watcher(calls, channel.plan, channel.send)
     try:
-        watcher.system.call("nvmlInitWithFlags", 0)
+        watcher.system.call("nvmlInitWithFlags", 0 if watcher.plan.attach_at_init else _NO_ATTACH)
     except NvmlError as error:
         raise Error(_init_failure(error.code, str(error), path)) from None
     signature, checked = host.driver_signature(), time.monotonic()

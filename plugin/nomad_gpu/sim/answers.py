@@ -68,7 +68,9 @@ def _system(spec: Spec) -> Iterator[Answer]:
         yield Answer("nvmlInitWithFlags", code=DRIVER_NOT_LOADED)
         return
     yield Answer("nvmlInitWithFlags", code=VERSION_MISMATCH)
-    yield Answer("nvmlInitWithFlags", (f"libnvidia-ml.so.{spec.driver_version}",))
+    library = f"libnvidia-ml.so.{spec.driver_version}"
+    yield Answer("nvmlInitWithFlags", (library,))
+    yield Answer("nvmlInitWithFlags", (library, 0))  # the one that may attach GPUs
     yield Answer("nvmlSystemGetDriverVersion", (), ((0, _text(spec.driver_version)),))
     major, minor = map(int, spec.cuda_version.split("."))
     yield Answer("nvmlSystemGetCudaDriverVersion", (), ((0, _uint(major * 1000 + minor * 10)),))
@@ -182,7 +184,7 @@ def _links(spec: Spec, index: int, gpu: Gpu) -> Iterator[Answer]:
     if ends:
         yield Answer("nvmlDeviceGetNvLinkState", (me,), code=INVALID_ARGUMENT)
     for link, (kind, address) in enumerate(ends):
-        yield _query("NvLinkState", (me, link), _uint(1))
+        yield _query("NvLinkState", (me, link), _uint(gpu.nvlinks_up))
         yield _query("NvLinkRemoteDeviceType", (me, link), _uint(kind))
         if address:
             yield _query("NvLinkRemotePciInfo_v2", (me, link), _pci(address))

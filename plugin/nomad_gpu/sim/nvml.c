@@ -192,8 +192,7 @@ const char *nvmlErrorString(int code) { return code ? "Simulated error" : "Succe
 /* The key holds the library's file name, and so its version: the table knows which one works. */
 int nvmlInitWithFlags(unsigned flags) {
     char key[KEY_SIZE + NAME_MAX];
-    (void)flags;
-    snprintf(key, sizeof key, "nvmlInitWithFlags %s", own_name);
+    snprintf(key, sizeof key, "nvmlInitWithFlags %s %u", own_name, flags);
     int code = answer(key, NULL, 0);
     pthread_mutex_lock(&lock);
     if (!code && !inits && (driver = open_file("driver", O_RDONLY)) < 0) code = NO_DRIVER;

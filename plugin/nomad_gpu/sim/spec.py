@@ -59,6 +59,7 @@ class Gpu(Record):
     pcie_switch: Count | None = None
     nvlinks: Annotated[list[Count], Meta(max_length=18)] = []
     nvswitch_links: Annotated[int, Meta(ge=0, le=18)] = 0
+    nvlinks_up: bool = True
 
     mig: bool | None = None
     slices: Annotated[list[Slice], Meta(max_length=7)] = []
@@ -104,5 +105,6 @@ class Spec(Record):
     library_version: Version | None = None
     cuda_version: Capability = "13.0"
     wsl: bool = False
+    attach_at_init: bool = False  # a plain init then suffers the faults of handle look-ups
     gpus: Annotated[list[Gpu], Meta(max_length=MAX_GPUS)] = []
     faults: list[Fault] = []

@@ -48,7 +48,10 @@ _NO_FAULT = Fault()
 
 
 def _fault(spec: Spec, answer: Answer) -> Fault:
+    attaches = spec.attach_at_init and (answer.call, *answer.inputs[1:]) == ("nvmlInitWithFlags", 0)
     for fault in reversed(spec.faults):
+        if attaches and not fault.error and fault.call in (None, "nvmlDeviceGetHandleByIndex_v2"):
+            return fault
         if fault.call in (None, answer.call) and fault.gpu in (None, answer.gpu):
             return fault
     return _NO_FAULT
