@@ -98,7 +98,7 @@ def test_a_reserved_gpu_that_a_setting_moves_waits_for_the_operator(new_plugin, 
     for _ in range(2):
         plugin.restart(**change)
         assert {one.partition("::")[0] for one in plugin.unhealthy} == {busy}
-    assert "drain the node, then run `nomad-gpu reset-health`" in str(plugin.unhealthy)
+    assert "drain the node, then run `nomad-gpu reset-health --all`" in str(plugin.unhealthy)
     assert plugin.cli("reset-health", busy).returncode == 0
     assert not plugin.restart().unhealthy
 

@@ -19,7 +19,6 @@ from nomad_gpu.settings import Settings
 FIRST_MESSAGE_SECONDS = 5.0
 
 
-
 class Devices:
     """Starts the node when it is made, which only the launch that fingerprints does."""
 
