@@ -33,6 +33,37 @@ def test_a_running_agents_flags_count_and_no_other_agent_does(bare, new_clinic):
     assert bare.doctor(config=False).failures == []
 
 
+def test_naming_one_of_a_running_agents_files_means_all_of_them(clinic):
+    clinic.serve()
+    base = clinic.agent.config_dir / "00-base.json"
+    assert "already installed" in clinic.install("--config", base, config=False)
+    assert clinic.doctor("--config", base, config=False).codes("warn") == ["no-isolation"]
+
+
+@pytest.mark.parametrize(("uid", "believed"), [(0, True), (4242, False)])
+def test_an_ordinary_users_process_does_not_steer_root(bare, uid, believed):
+    folder, elsewhere = bare.agent.folder, bare.agent.folder / "elsewhere"
+    (folder / "agent").write_text("read line")
+    (folder / "agent").chmod(0o644)
+    words = ["nomad", "agent", f"-config={bare.agent.config_dir}", f"-plugin-dir={elsewhere}"]
+    options = {"executable": "/bin/sh", "cwd": folder, "user": uid, "stdin": subprocess.PIPE}
+    with bare.sandbox.run(subprocess.Popen, words, **options):
+        assert (str(elsewhere) in bare.install("--dry-run")) == believed
+
+
+def test_a_client_that_reaches_no_server(new_clinic):
+    clinic = new_clinic(dev=False)
+    agent = clinic.agent
+    agent.add_plugin()
+    clinic.change_base(lambda base: base.pop("server"))
+    agent.node = lambda: {"Status": agent.api("agent/self") and "ready"}  # it never will be
+    agent.start()
+    try:
+        assert clinic.doctor("--timeout", 8).link("scheduler")["code"] == "node-unknown"
+    finally:
+        agent.stop()  # the fixture could not ask it for its jobs
+
+
 def test_without_any_config_the_driver_is_still_checked(bare):
     need(not locate.USUAL_CONFIG.exists(), f"a machine without {locate.USUAL_CONFIG}")
     report = bare.doctor(config=False)
@@ -62,7 +93,7 @@ def test_an_agent_that_started_before_the_plugin_was_there(clinic):
     clinic.plugin.symlink_to(target)
     report = clinic.doctor()
     assert report.failures == ["gpus-not-shown"]
-    assert report["gpus-not-shown"]["message"] == "Nomad shows 0 of the 1 that NVML shows"
+    assert report["gpus-not-shown"]["message"] == "NVML shows 1 device; Nomad has 0"
     assert "Restart" in report["gpus-not-shown"]["fix"]
     clinic.serve()
 

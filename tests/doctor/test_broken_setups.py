@@ -153,7 +153,8 @@ def test_a_syntax_error_is_placed_and_the_other_checks_go_on(clinic):
     finding = diagnose(clinic, "config-syntax")
     assert re.search(r"gpu.hcl: At 3:", clinic.agent.log)
     report = clinic.doctor()
-    assert [report.link(name)["level"] for name in ("nvml", "plugin")] == ["pass", "pass"]
+    assert [report.link(name)["level"] for name in ("devices", "plugin")] == ["pass", "pass"]
+    assert clinic.machine.loads() == 0  # the file might have said `enabled = false`
     assert report.link("settings")["code"] == "not-checked"  # and not "no block"
     clinic.edit(finding, lambda line: line.replace("model", '"model"'))
     recovers(clinic)

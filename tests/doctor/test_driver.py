@@ -124,6 +124,24 @@ def test_a_build_without_nvidia_support(clinic, new_folder):
     assert "nvidiaGpuSupport = true" in Report(done)["no-nvidia-support"]["fix"]
 
 
+def test_a_driver_that_lists_no_gpu(clinic):
+    with clinic.machine.edit() as spec:
+        spec.gpus = []
+    assert clinic.doctor().failures[:2] == ["no-card", "no-gpus"]
+
+
+def test_a_library_that_crashes(clinic):
+    clinic.machine.fault("nvmlInitWithFlags", fate="crash")
+    assert "nvmlInitWithFlags" in clinic.doctor()["nvml-failed"]["message"]
+
+
+def test_root_loads_no_library_that_another_user_could_swap(clinic):
+    clinic.agent.add_plugin({"nvml_library": str(clinic.machine.library)})
+    os.chown(clinic.machine.library.parent, 4242, -1)
+    assert "can change" in clinic.doctor().link("nvml")["message"]
+    assert clinic.machine.loads() == 0
+
+
 def test_mig_without_slices(new_clinic):
     clinic = new_clinic("a100-mig")
     clinic.agent.add_plugin()

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from nomad_gpu import executables
+from nomad_gpu.install.guard import GUARD
 from tests.guard import engines
 from tests.support.prerequisites import need_command
 
@@ -26,6 +27,17 @@ def start_docker(clinic, cleanup):
 def failures(report):
     ours = (one for one in report.findings if one["link"] in ("docker", "isolation"))
     return [one["code"] for one in ours if one["level"] == "fail"]
+
+
+def example(clinic, name, guard=None):
+    """With the launcher in the test's own folder."""
+    launcher = clinic.agent.folder / GUARD
+    script = (engines.EXAMPLES / "launcher").read_text()
+    launcher.write_text(
+        script.replace(f"/usr/local/bin/{GUARD}", str(guard or executables.find(GUARD)))
+    )
+    launcher.chmod(0o755)
+    return (engines.EXAMPLES / name).read_text().replace("/usr/local/libexec", str(launcher.parent))
 
 
 def allow(clinic, *names):
@@ -63,7 +75,7 @@ def test_the_toolkits_runtime_and_a_guard_that_is_not_the_default(clinic, start_
 
 
 def test_the_guard_in_force(clinic, start_docker):
-    start_docker(json.loads(engines.example("daemon.json")))
+    start_docker(json.loads(example(clinic, "daemon.json")))
     assert failures(clinic.doctor()) == ["guard-without-grants"]
     clinic.agent.add_plugin(GUARDED)
     assert failures(clinic.doctor()) == ["guard-bypass"]  # by Nomad's default
@@ -77,7 +89,8 @@ def test_the_guard_in_force(clinic, start_docker):
     later = 'plugin "docker" { config { allow_privileged = false } }'
     (clinic.agent.config_dir / "z.hcl").write_text(later)
     clinic.serve()
-    assert clinic.doctor().failures == ["guard-bypass"]
+    example(clinic, "daemon.json", guard="/removed/venv/bin/guard")
+    assert clinic.doctor().failures == ["guard-missing", "guard-bypass"]
 
 
 @pytest.mark.parametrize(("text", "code"), [("{}", "guard-state-dir"), ("{", "guard-config")])
@@ -94,5 +107,5 @@ def test_podman_must_run_the_guard(clinic):
     clinic.environment["CONTAINERS_CONF"] = str(file)
     file.write_text('[engine]\nruntime = "crun"\n')
     assert failures(clinic.doctor()) == ["guard-not-default"]
-    file.write_text(engines.example("containers.conf"))
+    file.write_text(example(clinic, "containers.conf"))
     assert failures(clinic.doctor()) == []

@@ -9,7 +9,7 @@ import pytest
 
 from nomad_gpu import executables
 from nomad_gpu.install import guard
-from tests.doctor.clinic import PLUGIN, hashicorp_binary, tree
+from tests.doctor.clinic import PLUGIN, Report, hashicorp_binary, tree
 from tests.support.prerequisites import need
 
 OURS = executables.find(PLUGIN)
@@ -24,7 +24,7 @@ def refuses(clinic, *arguments, **options):
 
 
 def test_from_pip_install_to_a_gpu_in_node_status(bare, new_folder, repository):
-    """As docs/install.md has it, for an agent that does not run as root."""
+    """As docs/install.md has it. Unlike the tests' own environment, any user can run this one."""
     python = need(shutil.which("python3", path="/usr/bin"), "/usr/bin/python3")
     venv = new_folder() / "nomad-gpu"
     subprocess.run([python, "-m", "venv", "--without-pip", venv], check=True, umask=0o022)
@@ -40,11 +40,23 @@ def test_from_pip_install_to_a_gpu_in_node_status(bare, new_folder, repository):
     bare.serve()
     bare.agent.wait_for(lambda: bare.agent.api("client/stats")["DeviceStats"], "stats")
     assert "nvidia/gpu/GeForce RTX 2080 SUPER" in bare.agent.cli("node", "status", "-self")
-    assert "0 failures" in bare.shell(f"{venv}/bin/nomad-gpu doctor --timeout 60")
+    assert "libexec" in bare.shell(f"{venv}/bin/nomad-gpu install --guard")  # reads a data file
+
+    def doctor(*arguments, user):
+        command = [venv / "bin/nomad-gpu", "doctor", "--json", "--timeout=60", *arguments]
+        options = {"user": user, "cwd": "/", "env": bare.environment, "text": True}
+        return Report(bare.sandbox.run(subprocess.run, command, capture_output=True, **options))
+
+    bare.block.touch(0o600)
+    report = doctor(user="nobody")
+    assert report.failures == []
+    assert report["config-denied"]["place"]["file"] == str(bare.block)
+    assert "try sudo" in report.link("nvml")["message"]
+    assert report.link("scheduler")["level"] == "pass"
 
     bare.agent.stop()
-    as_nobody = bare.doctor("--user", "nobody", "--state-dir", new_folder())
-    assert as_nobody.link("plugin")["level"] == "pass"
+    report = doctor("--config", bare.agent.config_dir, "--user=nobody", user="root")
+    assert [report.link(name)["level"] for name in ("nvml", "plugin")] == ["pass", "pass"]
 
 
 def test_dry_run_repeat_and_uninstall(bare):
@@ -169,8 +181,15 @@ def test_guard_prints_the_tested_examples_and_changes_nothing(bare, repository):
     said = bare.install("--guard")
     for name in ("daemon.json", "containers.conf", "agent.hcl"):
         assert Path(repository, "examples/guard", name).read_text() in said
-    assert f"{executables.find(guard.GUARD)} /usr/local/bin/{guard.GUARD}" in said
     assert tree(bare.agent.folder) == before
+
+    command = said[said.index("install -D") : said.index("\nEOF\n") + 5]
+    bare.shell(command.replace("/usr/local/libexec", f"{bare.agent.folder}/libexec"))
+    launcher = bare.agent.folder / "libexec" / guard.GUARD
+    example = (repository / "examples/guard/launcher").read_text()
+    ours = str(executables.find(guard.GUARD))
+    assert launcher.read_text() == example.replace(f"/usr/local/bin/{guard.GUARD}", ours)
+    assert os.access(launcher, os.X_OK)
 
     bare.agent.add_plugin(label="nvidia-gpu")
     said = bare.install("--guard")

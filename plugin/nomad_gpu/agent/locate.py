@@ -39,18 +39,11 @@ class Setup(Struct, frozen=True):
 
 
 def find(given: Sequence[Path]) -> Setup:
-    """Paths that were given always count. An agent that uses them adds its flags and its user."""
-    running = launches.running()
+    running = [launch for launch in launches.running() if _is_trusted(launch)]
     unit = [launch] if (launch := launches.installed()) else []
     if given:
-        paths = tuple(path.absolute() for path in given)
-        named = files.load(paths)
-        for setup in map(_of_launch, running + unit):
-            if overlap(setup.config, named) and setup.launch:
-                _, flags = config.from_flags(setup.launch.arguments)
-                return Setup(paths, config.merge(named, flags), setup.launch)
-        return Setup(paths, named)
-    setups = [_of_launch(launch) for launch in [*filter(_is_ours, running)] or unit]
+        return _of_paths(tuple(path.absolute() for path in given), running + unit)
+    setups = [_of_launch(launch) for launch in running or unit]
     setups = [setup for setup in setups if setup.config.client] or setups
     if len(setups) > 1:
         pids = ", ".join(str(setup.launch.pid) for setup in setups if setup.launch)
@@ -65,9 +58,25 @@ def find(given: Sequence[Path]) -> Setup:
 
 def overlap(one: Config, other: Config) -> bool:
     """Whether two configs are one agent's. A server and a client may well share some files."""
-    ours, theirs = ({os.path.realpath(file) for file in each.files} for each in (one, other))
+    ours, theirs = _real_files(one), _real_files(other)
     same_data = not (one.data_dir and other.data_dir) or one.data_dir == other.data_dir
     return bool(ours & theirs) and (same_data or ours <= theirs or theirs <= ours)
+
+
+def _real_files(found: Config) -> set[str]:
+    return {os.path.realpath(file) for file in found.files}
+
+
+def _of_paths(paths: tuple[Path, ...], known: list[Launch]) -> Setup:
+    """An agent that uses these paths adds its flags, its user, and any files that were left out."""
+    named = files.load(paths)
+    for launch in known:
+        setup = _of_launch(launch)
+        if overlap(setup.config, named):
+            if named.complete and _real_files(named) <= _real_files(setup.config):
+                return setup
+            return Setup(paths, config.merge(named, config.from_flags(launch.arguments)[1]), launch)
+    return Setup(paths, named)
 
 
 def _of_launch(launch: Launch) -> Setup:
@@ -76,7 +85,7 @@ def _of_launch(launch: Launch) -> Setup:
     return Setup(paths, config.merge(files.load(paths), flags), launch)
 
 
-def _is_ours(launch: Launch) -> bool:
+def _is_trusted(launch: Launch) -> bool:
     """Anyone can start a process that looks like an agent, and root must not act on its word."""
     uid = launch.user.uid if launch.user else 0
     return uid not in _PEOPLE or str(uid) in (str(os.geteuid()), os.environ.get("SUDO_UID"))

@@ -23,7 +23,7 @@ _ESCAPE = re.compile(
     r"""\\(?:[abfnrtv"\\]|[0-3][0-7]{2}|x[\da-fA-F]{2}|u[\da-fA-F]{4}|U000[\da-fA-F]{5}|(.))"""
 )
 _UNCLOSED = {
-    "heredoc": "a heredoc is not closed",
+    "heredoc": "a heredoc is malformed or not closed",
     "comment": "a comment is malformed or not closed",
     "character '\"'": "a string is not closed on its line",
 }

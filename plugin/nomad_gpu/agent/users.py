@@ -77,7 +77,8 @@ def attempt(user: User, function: Callable[[], _T], kind: type[_T], seconds: flo
             raise TimeoutError
     finally:
         os.close(reading)
-        with suppress(ProcessLookupError):
+        os.kill(child, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # it may not have got as far as having a group
             os.killpg(child, signal.SIGKILL)
         os.waitpid(child, os.WNOHANG)  # one that is stuck in the kernel must not hold us up
     if not answer.startswith(b"+"):

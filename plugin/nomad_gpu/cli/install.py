@@ -65,7 +65,7 @@ def _carry_out(chosen: plan.Plan, arguments: argparse.Namespace) -> int:
     for step in chosen.steps:
         if not arguments.dry_run:
             _take(step)
-        print(f"  {printable(str(step))}")
+        print("  " + "\n    ".join(lines(str(step), 4)))
     for note in chosen.notes:
         print("", *lines(note), sep="\n")
     if chosen.steps and not arguments.dry_run:

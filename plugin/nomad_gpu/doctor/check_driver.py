@@ -17,6 +17,7 @@ _NVML_CODES = {
     library.NO_BINDING: "no-nvidia-support",
     library.NO_LIBRARY: "library-missing",
     "cannot be loaded": "library-missing",
+    "lists no GPUs": "no-gpus",
     "version mismatch": "version-mismatch",
     "module is not loaded": "module-not-loaded",
     "may open /dev/nvidiactl": "no-permission",
@@ -156,8 +157,6 @@ def gpus(nvml: Nvml, program: str) -> Iterator[Finding]:
 def _none_to_offer(nvml: Nvml) -> Finding:
     assert nvml.status
     found = nvml.status.inventory.gpus
-    if not found:
-        return failure("no-gpus", "the driver works, but lists no GPU", "Look in dmesg for NVRM.")
     if nvml.status.mode == "all-ignored" or all(gpu.slices or not gpu.mig for gpu in found):
         fix = "Take the GPUs that Nomad should use out of ignored_gpu_ids, and restart the agent."
         return failure("all-ignored", "every GPU is in ignored_gpu_ids", fix)

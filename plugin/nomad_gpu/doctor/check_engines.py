@@ -82,7 +82,9 @@ def _guarded(found: Docker, guide: str) -> Iterator[Finding]:
         return
     for path in found.missing:
         message = f"Docker runs the guard from {path}, which cannot be run"
-        yield failure("guard-missing", message, "Link it there again. This prints how:", guide)
+        yield failure(
+            "guard-missing", message, "Install the launcher again. This prints how:", guide
+        )
     if found.default_runtime not in found.guarded:
         message = f'Docker\'s default runtime is "{found.default_runtime}", not the guard'
         yield failure("guard-not-default", message, fix, guide)

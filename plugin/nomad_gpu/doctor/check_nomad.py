@@ -79,7 +79,9 @@ def _devices(node: Node, nvml: Nvml, broken_before: bool) -> Finding:
     if not shown or expected - shown:
         message = "Nomad shows no GPU on this node"
         if expected:
-            message = f"Nomad shows {len(expected & shown)} of the {len(expected)} that NVML shows"
+            message = (
+                f"NVML shows {count(len(expected), 'device')}; Nomad has {len(expected & shown)}"
+            )
         if broken_before:
             return failure("gpus-not-shown", message, "Mend the failures above.")
         if nvml.from_plugin:

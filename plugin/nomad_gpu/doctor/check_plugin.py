@@ -135,7 +135,7 @@ def _executable(installation: Installation, user: str, advice: Advice) -> Iterat
         yield failure("not-executable", message, f"Make it executable, {_THEN}:", command)
     elif entry.kind != "ours":
         maker = "HashiCorp's plugin" if entry.kind == "hashicorp" else "not known as nomad-gpu's"
-        found = advice.installing("other-plugin", f"{entry.path} is {maker}", "To switch, install")
+        found = advice.installing("other-plugin", f"{entry.path} is {maker}", "To switch, run this")
         yield warning(found.code, found.message, found.fix, *found.commands)
     elif why := installation.launch_failure:
         message = f"the user {user} cannot run {entry.path} ({why}); that stops the agent"
@@ -154,7 +154,7 @@ def _rivals(installation: Installation, advice: Advice) -> Iterator[Finding]:
     loads_all = bool(config.version) and config.version < _BLOCK_NEEDED_SINCE
     for rival in (entry for entry in choice.rivals if entry.executable):
         both = f"{choice.entry.path.name} and {rival.path.name} are both GPU plugins"
-        fix = "Keep one; this moves the other out of the folder. Run it"
+        fix = "Move one out of the folder, as this does"
         if rival.label in config.plugins or loads_all:
             yield advice.installing("two-plugins", f"{both}; Nomad runs the higher version", fix)
         else:
@@ -167,7 +167,9 @@ def _no_block(installation: Installation, advice: Advice) -> Finding:
     if not config.complete:
         return unchecked(_INCOMPLETE)
     message = f'there is no `plugin "{label}"` block; from 1.10, Nomad skips a plugin without one'
-    found = advice.installing("no-block", message, f'Add `plugin "{label}" {{}}` or let this do it')
+    found = advice.installing(
+        "no-block", message, f'Add `plugin "{label}" {{}}` to the config or run this'
+    )
     if config.version and config.version < _BLOCK_NEEDED_SINCE:
         return warning(found.code, found.message, found.fix, *found.commands)
     return found

@@ -1,6 +1,8 @@
 """Looks at Docker and Podman as Nomad's drivers would use them, and at the guard's settings."""
 
 import os
+import re
+import shlex
 import tomllib
 from contextlib import suppress
 from pathlib import Path
@@ -92,8 +94,17 @@ def _docker(config: Config, environment: dict[str, str] | None, seconds: float) 
     except (AttributeError, KeyError, TypeError):
         return Docker(*known, trouble="the answer is not Docker's")
     guards = {name: path for name, path in paths.items() if _is_guard(path)}
-    gone = {path for path in guards.values() if "/" in path and not os.access(path, os.X_OK)}
+    needed = {one for path in guards.values() for one in (path, *_launched_by(path))}
+    gone = {path for path in needed if "/" in path and not os.access(path, os.X_OK)}
     return Docker(*known, None, default, tuple(paths), tuple(guards), tuple(sorted(gone)))
+
+
+def _launched_by(path: str) -> list[str]:
+    """The guard that a launcher names, if this is one."""
+    with suppress(OSError, ValueError), Path(path).open(errors="replace") as file:
+        if line := re.search("(?m)^guard=(.*)", file.read(4096)):
+            return shlex.split(line[1])[:1]
+    return []
 
 
 def _podman_guarded() -> bool:

@@ -1,6 +1,7 @@
 """Gathers all that the checks judge. Every wait has a bound, and nothing is changed."""
 
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -77,7 +78,9 @@ def gather(
     every = _all_settings(current, pending)
     folders = [state_dir] if state_dir else _state_dirs(every, user, environment or {})
     asked_with = replace(current.settings, enabled=all(one.enabled for one in every))
-    shown = nvml.look(folders, asked_with, user, environment, seconds)
+    shown = nvml.look(
+        folders, asked_with if current.config.complete else None, user, environment, seconds
+    )
     return Facts(
         setup=setup,
         not_found=not_found,
@@ -132,7 +135,8 @@ def _launched(installation: Installation, user: User, seconds: float) -> Install
     if not (entry and entry.kind == "ours" and entry.executable):
         return installation
     real = Path(os.path.realpath(entry.path))
-    if owner := users.stranger(real, users.acting(user)):
+    beside_us = real.parent == Path(sys.argv[0]).resolve().parent  # its code is running already
+    if not beside_us and (owner := users.stranger(real, users.acting(user))):
         return replace(installation, not_launched=f"the user {owner} can change {real}")
     # Where someone else could swap the link, only the file that was just vetted is run.
     path = real if users.stranger(entry.path.parent, users.acting(user)) else entry.path

@@ -35,11 +35,12 @@ def state_dirs(configured: Path, user: User, environment: dict[str, str]) -> lis
 
 def look(
     folders: Sequence[Path],
-    settings: Settings,
+    settings: Settings | None,
     user: User,
     environment: dict[str, str] | None,
     seconds: float,
 ) -> Nvml:
+    """The driver stays closed unless the plugin is known to be neither disabled nor released."""
     obstacle = None
     for folder in folders:
         try:
@@ -51,6 +52,8 @@ def look(
             obstacle = obstacle or Nvml(folder, not_asked=str(error))
     for folder in filter(store.released, folders):
         return Nvml(folder, released=True, not_asked="the driver is released")
+    if not settings:
+        return Nvml(folders[0], not_asked="the unread config may disable the plugin")
     if not settings.enabled:
         return Nvml(folders[0], not_asked="the plugin is disabled")
     return obstacle or _survey(folders[0], settings, user, environment, seconds)

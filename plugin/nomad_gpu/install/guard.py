@@ -1,7 +1,9 @@
 """What the engines and the agent need for the guard. The operator's files are not edited."""
 
 import json
+import re
 import shlex
+from importlib.resources import files
 from pathlib import Path
 
 from nomad_gpu.access.guard.config import DEFAULT_FILE
@@ -9,7 +11,7 @@ from nomad_gpu.settings import DEFAULT_STATE_DIR
 
 GUARD = "nomad-gpu-runtime"
 
-_STABLE_PATH = Path("/usr/local/bin", GUARD)
+_STABLE_PATH = Path("/usr/local/libexec", GUARD)
 _DOCKER = f"""\
 {{
   "default-runtime": "nomad-gpu",
@@ -40,11 +42,14 @@ plugin "docker" {
 
 
 def instructions(guard: Path, label: str, state_dir: Path) -> str:
-    parts = ["# Drain the node first: allocations made without the guard cannot restart with it."]
-    if guard != _STABLE_PATH:
-        link = shlex.join(["ln", "-sfn", str(guard), str(_STABLE_PATH)])
-        parts.append(f"# Give the guard a path that upgrades will not change:\n{link}")
+    parts = ["# Drain the node first: its allocations could not restart under the guard."]
+    launcher = files(__package__).joinpath("launcher").read_text()
+    launcher = re.sub("(?m)^guard=.*", lambda _: f"guard={shlex.quote(str(guard))}", launcher)
     parts += [
+        (
+            "# Give the engines a launcher, at a path that upgrades will not change:\n"
+            f"install -D /dev/stdin {_STABLE_PATH} <<'EOF'\n{launcher}EOF"
+        ),
         f'# For Docker, in /etc/docker/daemon.json, in place of any "nvidia" entry:\n{_DOCKER}',
         f"# For Podman, in /etc/containers/containers.conf:\n{_PODMAN}",
         "# In the agent's config. Add to blocks that exist: a second one replaces the first.\n"
