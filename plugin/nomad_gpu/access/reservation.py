@@ -6,7 +6,6 @@ A reservation's mounts would silently displace the task's own volumes.
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from nomad_gpu.access import grants
 from nomad_gpu.access.nodes import Claim, device_nodes
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.settings import Settings
@@ -27,6 +26,8 @@ def reservation(
     uuids = ",".join(one.uuid for one in claims)
     environment = {"NOMAD_GPU_UUIDS": uuids}
     if token:
+        from nomad_gpu.access import grants  # brings in OpenSSL, at 3 MiB
+
         environment[grants.variable(token)] = token
     else:
         environment["NVIDIA_VISIBLE_DEVICES"] = uuids

@@ -1,0 +1,97 @@
+"""The manual, held against the code."""
+
+import json
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from nomad_gpu import settings
+from nomad_gpu.cli.main import COMMANDS
+from nomad_gpu.gpu import health, xids
+from nomad_gpu.gpu.attributes import attributes
+from nomad_gpu.gpu.devices import Device
+from nomad_gpu.gpu.groups import Group
+from nomad_gpu.gpu.records import Driver, Gpu
+from nomad_gpu.node import metrics, node, report, state
+from nomad_gpu.nomad.stats import STATS
+from nomad_gpu.nvml import card, library, watcher
+from nomad_gpu.sim import profile, spec
+
+ROOT = Path(__file__).parents[2]
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def table(heading):
+    """The reference's table under a heading: second column by first."""
+    section = page("reference").split(f"## {heading}\n")[1].split("\n## ")[0]
+    return dict(re.findall(r"^\| `([^`]+)` \| *(.*?) *\|", section, re.MULTILINE))
+
+
+def test_settings():
+    defaults = {key: f"`{json.dumps(d.default)}`" for key, d in settings.DECLARATIONS.items()}
+    assert table("Settings") == defaults
+
+
+def test_attributes():
+    numbers = {field.name: 1 for field in msgspec.structs.fields(Gpu) if field.default is None}
+    gpu = Gpu("GPU-a", 0, **numbers | {"name": "Card", "compute_capability": 8.0})
+    found = attributes(Group("gpu", "Card", 1, ((Device(gpu),),)), Driver("1", "1"), ())
+    kinds = {str: "string", bool: "bool", int: "int", float: "float"}
+    assert table("Attributes") == {
+        key.replace("_0", "_N"): one.unit or kinds[type(one.value)] for key, one in found.items()
+    }
+
+
+def test_stats():
+    assert table("Stats") == {stat.name: stat.unit for stat in STATS}
+
+
+def test_metrics():
+    families = metrics.families(report.status(node.Node(settings.Settings(), None)))
+    names = {family.name + ("_total" if family.type == "counter" else "") for family in families}
+    assert table("Metrics").keys() == names
+
+
+def test_commands():
+    assert table("Commands").keys() == COMMANDS.keys()
+
+
+def test_health_reasons_and_xids():
+    text = page("health")
+    listed = re.findall(r"`([^`]{18,})`", "".join(re.findall(r"^\| .*? \|", text, re.MULTILINE)))
+    troubles = (*card.FATAL_CODES.values(), state.MISSING)
+    reasons = [
+        *(trouble.reason for trouble in troubles),
+        *(value for key, value in vars(health).items() if key.isupper() and ";" in str(value)),
+        *(state.NOT_READ, state.MAYBE_IGNORED, state.REGROUPED, node.RELEASED),
+        *(library.NO_BINDING, library.NO_LIBRARY, watcher.NO_GPUS),
+    ]
+    assert [reason for reason in reasons if not reason.startswith(tuple(listed))] == []
+    assert f"\n{', '.join(map(str, sorted(xids.FATAL)))}\n" in text
+
+
+def test_the_simulators_profiles_and_keys(tmp_path):
+    text = page("simulator")
+    for name in profile.names():
+        assert f"| `{name}` | {profile.load(name).description} |" in text
+    for record in (spec.Spec, spec.Gpu, spec.Slice, spec.Process, spec.Fault):
+        assert [key for key in record.__struct_fields__ if f"`{key}`" not in text] == []
+    (tmp_path / "mine.toml").write_text(text.split("```toml\n")[1].split("```")[0])
+    assert len(profile.load(str(tmp_path / "mine.toml")).gpus) == 2
+
+
+@pytest.mark.parametrize(
+    "path", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(path):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
+        destination = path.parent / target if target else path
+        assert destination.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", destination.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
