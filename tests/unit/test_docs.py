@@ -63,7 +63,8 @@ def test_commands():
 
 def test_health_reasons_and_xids():
     text = page("health")
-    listed = re.findall(r"`([^`]{18,})`", "".join(re.findall(r"^\| .*? \|", text, re.MULTILINE)))
+    quoted = re.findall(r"`([^`]+)`", "".join(re.findall(r"^\| .*? \|", text, re.MULTILINE)))
+    listed = [words for words in quoted if " " in words]
     troubles = (*card.FATAL_CODES.values(), state.MISSING)
     reasons = [
         *(trouble.reason for trouble in troubles),
