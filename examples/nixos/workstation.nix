@@ -1,0 +1,28 @@
+# One machine with one GPU, which is its own Nomad cluster. Up to four jobs share the card.
+{
+  services.xserver.videoDrivers = [ "nvidia" ];
+  hardware.nvidia.open = true;
+
+  services.nomad = {
+    enable = true;
+
+    settings = {
+      bind_addr = "127.0.0.1";
+      advertise = {
+        http = "127.0.0.1";
+        rpc = "127.0.0.1";
+        serf = "127.0.0.1";
+      };
+      server = {
+        enabled = true;
+        bootstrap_expect = 1;
+      };
+      client.enabled = true;
+    };
+
+    nvidia = {
+      enable = true;
+      settings.replicas = 4;
+    };
+  };
+}

@@ -1,0 +1,1 @@
+final: _prev: { nomad-gpu = final.callPackage ./package.nix { }; }

@@ -1,0 +1,14 @@
+# What the package's build sees. tests/nix builds and tests a copy of exactly this.
+[
+  ../LICENSE
+  ../README.md
+  ../plugin
+  ../pyproject.toml
+
+  # The unit tests, and what they hold against the code.
+  ../docs
+  ../examples
+  ../tests/conftest.py
+  ../tests/support
+  ../tests/unit
+]

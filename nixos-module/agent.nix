@@ -1,0 +1,53 @@
+# Gives the plugin to the Nomad agent.
+{
+  config,
+  lib,
+  pkgs,
+  ...
+}:
+
+let
+  inherit (config.services) nomad;
+  cfg = nomad.nvidia;
+  render = import ./render.nix;
+
+  metricsPort = render.port cfg.settings.metrics_address;
+
+  # A setting that the plugin refuses would stop the whole agent.
+  settingsCheck =
+    pkgs.runCommandLocal "nomad-gpu-settings-check"
+      {
+        nativeBuildInputs = [ pkgs.python3 ];
+        settings = builtins.toJSON nomad.settings.plugin.${render.label}.config;
+      }
+      ''
+        export PYTHONPATH=$(echo ${cfg.package}/lib/python*/site-packages)
+        python ${./check_settings.py} <<<"$settings"
+        touch $out
+      '';
+in
+{
+  config = lib.mkIf (cfg.enable && nomad.enable) {
+    services.nomad = {
+      extraSettingsPlugins = [ (pkgs.callPackage ../nix/plugin-dir.nix { nomad-gpu = cfg.package; }) ];
+
+      settings = {
+        plugin.${render.label}.config = render.pluginConfig cfg.settings;
+        client = lib.mkIf nomad.dropPrivileges {
+          alloc_mounts_dir = lib.mkDefault render.allocMountsDir;
+        };
+      };
+    };
+
+    systemd.services.nomad.serviceConfig.StateDirectory =
+      render.stateDirectories cfg.settings.state_dir;
+
+    system.checks = [ settingsCheck ];
+
+    environment.systemPackages = [ cfg.package ];
+
+    networking.firewall.allowedTCPPorts = lib.mkIf (cfg.openFirewall && metricsPort != null) [
+      metricsPort
+    ];
+  };
+}

@@ -1,0 +1,9 @@
+{
+  imports = [
+    ./options.nix
+    ./agent.nix
+    ./driver.nix
+    ./containers.nix
+    ./diagnostics.nix
+  ];
+}

@@ -1,0 +1,70 @@
+{
+  config,
+  lib,
+  pkgs,
+  ...
+}:
+
+{
+  options.services.nomad.nvidia = {
+    enable = lib.mkEnableOption "NVIDIA GPUs for Nomad jobs, through the nomad-gpu device plugin";
+
+    package = lib.mkOption {
+      type = lib.types.package;
+      default = pkgs.callPackage ../nix/package.nix { nvidiaGpuSupport = true; };
+      defaultText = lib.literalMD "nomad-gpu with `nvidiaGpuSupport`, built from the system's `pkgs`";
+      description = "The nomad-gpu package to use.";
+    };
+
+    settings = lib.mkOption {
+      type = lib.types.submodule {
+        options = lib.mapAttrs (_: lib.mkOption) (import ./settings.nix lib.types);
+      };
+      default = { };
+      example = {
+        ignored_gpu_ids = [ "0000:01:00.0" ];
+        replicas = 4;
+      };
+      description = ''
+        The plugin's `config` block. The plugin's own parser checks it when the system is built.
+      '';
+    };
+
+    openFirewall = lib.mkOption {
+      type = lib.types.bool;
+      default = false;
+      description = ''
+        Whether to open the port of {option}`services.nomad.nvidia.settings.metrics_address` in the
+        firewall. The metrics have no authentication.
+      '';
+    };
+
+    guard = {
+      enable = lib.mkOption {
+        type = lib.types.bool;
+        default = config.virtualisation.docker.enable || config.virtualisation.podman.enable;
+        defaultText = lib.literalExpression "config.virtualisation.docker.enable || config.virtualisation.podman.enable";
+        description = ''
+          Whether to let only reserved GPUs into Nomad's containers, by making
+          {command}`nomad-gpu-runtime` the default runtime of Docker and Podman. Without it, any
+          container can take any GPU. A change restarts Docker, so drain the node first.
+        '';
+      };
+
+      privileged = lib.mkOption {
+        type = lib.types.nullOr (
+          lib.types.enum [
+            "allow"
+            "refuse"
+          ]
+        );
+        default = null;
+        description = ''
+          What to do with a Nomad task that has `CAP_SYS_ADMIN`, and so can reach every GPU. When
+          null, it is allowed under Docker, where the agent's settings restrict it, and refused
+          under Podman, where nothing does.
+        '';
+      };
+    };
+  };
+}
