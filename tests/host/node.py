@@ -1,0 +1,149 @@
+"""A GPU node, through a shell on it."""
+
+import json
+import re
+import time
+import uuid
+from shlex import join, quote
+
+_PLUGIN = re.compile(r"/\.?(nomad-device-nvidia|nvidia-gpu)(-wrapped)?$")
+_WORKER = "nomad-gpu-nvml-worker"
+
+# Takes the same variables as `nomad`, which is too slow to start for polling an emulated machine.
+_CURL = (
+    'echo "X-Nomad-Token: ${NOMAD_TOKEN-}" | curl --silent --show-error --fail-with-body -H @- '
+    '${NOMAD_CACERT:+--cacert "$NOMAD_CACERT"} '
+    '${NOMAD_CLIENT_CERT:+--cert "$NOMAD_CLIENT_CERT" --key "$NOMAD_CLIENT_KEY"} '
+    '"${NOMAD_ADDR:-http://127.0.0.1:4646}"/v1/'
+)
+
+
+class Node:
+    def __init__(self, host, options):
+        self.host = host
+        self.options = options
+        self.modules = options.kernel_modules.split(",")
+        self._jobs = []
+
+    def until(self, condition, what):
+        """The condition's first true value. A command that fails counts as "not yet"."""
+        deadline = time.monotonic() + self.options.patience
+        while True:
+            try:
+                if result := condition():
+                    return result
+            except AssertionError as failure:
+                result = failure
+            assert time.monotonic() < deadline, f"gave up waiting for {what}; last saw {result}"
+            time.sleep(1)
+
+    def unit(self, name):
+        return self.host.check_output("systemctl show --value --property=%s nomad", name)
+
+    def log(self):
+        """Of the agent's present run."""
+        run = self.unit("InvocationID")
+        return self.host.check_output("journalctl -o cat _SYSTEMD_INVOCATION_ID=%s", run)
+
+    def plugins(self):
+        """Parents by process ID."""
+        return self._processes(_PLUGIN.search)
+
+    def workers(self):
+        return self._processes(lambda command: _WORKER in command.split())
+
+    def nomad_gpu(self, *arguments):
+        arguments = (*arguments, "--state-dir", self.options.state_dir)
+        return self.host.check_output("nomad-gpu" + " %s" * len(arguments), *arguments)
+
+    def status(self):
+        """As the scheduler sees it."""
+
+        def ask():
+            return self._api(f"node/{self._api('agent/self')['stats']['client']['node_id']}")
+
+        return self.until(ask, "Nomad to answer")
+
+    def gpus(self, status=None):
+        """Nomad's records of the devices, by ID."""
+        groups = (status or self.status())["NodeResources"].get("Devices") or []
+        ours = (group for group in groups if group["Vendor"] == "nvidia")
+        return {gpu["ID"]: gpu for group in ours for gpu in group["Instances"]}
+
+    def wait_for_gpus(self, *, healthy=True):
+        """The node's status, once it has GPUs and all of them are in this condition."""
+
+        def reached():
+            status = self.status()
+            gpus = self.gpus(status)
+            assert {gpu["Healthy"] for gpu in gpus.values()} == {healthy}, gpus
+            return status
+
+        return self.until(reached, f"{'healthy' if healthy else 'unhealthy'} GPUs")
+
+    def unload_driver(self):
+        return self.host.run("rmmod" + " %s" * len(self.modules), *self.modules)
+
+    def load_driver(self):
+        for module in reversed(self.modules):
+            self.host.check_output("modprobe %s", module)
+
+    def driver_is_loaded(self):
+        return self.host.file(f"/sys/module/{self.modules[-1]}").exists
+
+    def run_job(self, driver, script, *, gpu=True, **config):
+        """Runs a shell script on this node, and returns the finished allocation."""
+        status = self.wait_for_gpus()
+        name = f"nomad-gpu-test-{uuid.uuid4().hex[:8]}"
+        config |= {"command": "/bin/sh", "args": ["-c", script]}
+        if driver == "docker":
+            config |= {"image": self.options.image, "network_mode": "none"}
+        devices = [{"Name": "nvidia/gpu", "Count": 1}] if gpu else []
+        resources = {"CPU": 100, "MemoryMB": 128, "Devices": devices}
+        group = {
+            "Name": "main",
+            "RestartPolicy": {"Attempts": 0, "Mode": "fail"},
+            "ReschedulePolicy": {"Attempts": 0, "Unlimited": False},
+            "Tasks": [{"Name": "main", "Driver": driver, "Config": config, "Resources": resources}],
+        }
+        job = {
+            "ID": name,
+            "Type": "batch",
+            "Datacenters": [status["Datacenter"]],
+            "NodePool": status.get("NodePool"),
+            "Constraints": [
+                {"LTarget": "${node.unique.id}", "Operand": "=", "RTarget": status["ID"]}
+            ],
+            "TaskGroups": [group],
+        }
+        self._request("jobs", "POST", {"Job": job})
+        self._jobs.append(name)
+
+        def finished():
+            (allocation,) = self._api(f"job/{name}/allocations") or [None]
+            assert allocation, f"the job is not placed; is the {driver} driver healthy?"
+            assert allocation["ClientStatus"] in ("complete", "failed"), allocation["TaskStates"]
+            return self._api(f"allocation/{allocation['ID']}")
+
+        return self.until(finished, "the job to end")
+
+    def output(self, allocation):
+        assert allocation["ClientStatus"] == "complete", allocation["TaskStates"]
+        log = f"client/fs/cat/{allocation['ID']}?path=alloc/logs/main.stdout.0"
+        return self.until(lambda: self._request(log), "the job's output")
+
+    def clean_up(self):
+        for name in self._jobs:
+            self._request(f"job/{name}?purge=true", "DELETE")
+
+    def _request(self, path, method="GET", body=None):
+        data = [] if body is None else ["--data", json.dumps(body)]
+        return self.host.check_output(f"{_CURL}{quote(path)} {join(['-X', method, *data])}")
+
+    def _api(self, path):
+        return json.loads(self._request(path))
+
+    def _processes(self, wanted):
+        lines = self.host.check_output("ps -eww -o pid=,ppid=,args=").splitlines()
+        rows = (line.split(maxsplit=2) for line in lines)
+        return {pid: parent for pid, parent, command in rows if wanted(command)}
