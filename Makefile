@@ -3,15 +3,25 @@ BIN := .venv/bin
 # The tests mostly wait, so more of them run at once than there are cores.
 JOBS ?= 4
 PYTEST := $(BIN)/pytest -n $(JOBS) --dist worksteal
+# These keep every core busy, which would upset the tests that measure time, so they run afterwards.
+# A file stays with one worker, so that the guest boots once.
+PYTEST_NIX := $(BIN)/pytest -n 2 --dist loadfile tests/vm tests/nix
 
-.PHONY: demo test fast lint format proto system-packages clean
+.PHONY: demo test test-nix nix-eval fast lint format proto system-packages clean
 .NOTPARALLEL:
 
 demo: .venv/.product ## Run a GPU job on a throw-away Nomad
 	@$(BIN)/nomad-gpu demo $(ARGS)
 
 test: system-packages lint ## Run every check and test
-	$(PYTEST)
+	$(PYTEST) --ignore tests/nix --ignore tests/vm
+	$(PYTEST_NIX)
+
+test-nix: system-packages .venv/.tools ## Run the checks of the Nix files, and the Debian guest
+	$(PYTEST_NIX)
+
+nix-eval: ## Evaluate the whole flake against the nixpkgs tree that NIXPKGS names
+	@ci/nix-eval
 
 fast: lint ## Run the checks and the tests that take no time
 	$(BIN)/pytest tests/unit

@@ -1,0 +1,137 @@
+{ pkgs }:
+
+let
+  inherit (pkgs) lib;
+  inherit (import ./nixos.nix pkgs)
+    driver
+    drv
+    evaluates
+    node
+    pluginConfig
+    refuses
+    throws
+    warns
+    withModule
+    withoutModule
+    ;
+
+  nvidia = values: { services.nomad.nvidia = values; };
+
+  plain = node { };
+  inherit (plain.services.nomad.nvidia) package;
+  unitHas = text: lib.hasInfix text plain.systemd.units."nomad.service".text;
+  withDriver = node driver;
+  asRoot = node {
+    services.nomad = {
+      dropPrivileges = false;
+      nvidia.settings.state_dir = "/srv/gpu";
+    };
+  };
+  metrics =
+    openFirewall:
+    (node (nvidia {
+      inherit openFirewall;
+      settings.metrics_address = "[::]:9400";
+    })).networking.firewall.allowedTCPPorts;
+
+  rejects = settings: throws (pluginConfig (node (nvidia { inherit settings; })));
+
+  # The Debian guest is worth something only while its files are the ones that NixOS would write.
+  guestMatches =
+    arguments:
+    let
+      common = import ../../vm/common.nix;
+      guest = import ../../vm/debian/node.nix arguments;
+      real = node {
+        services.nomad = {
+          inherit (arguments) dropPrivileges;
+          enableDocker = arguments.guarded;
+          settings = common.agent;
+          nvidia.settings = common.plugin;
+        };
+      };
+      service = removeAttrs real.systemd.services.nomad.serviceConfig [
+        "ExecReload"
+        "ExecStart"
+      ];
+      unordered = lib.mapAttrs (_: value: lib.sort lib.lessThan (lib.toList value));
+    in
+    guest.agent == real.services.nomad.settings && unordered guest.service == unordered service;
+in
+{
+  "imported but not enabled, it changes nothing" =
+    let
+      modules = [
+        driver
+        { services.nomad.enable = true; }
+      ];
+    in
+    drv (withModule modules) == drv (withoutModule modules);
+
+  "it evaluates with no driver" = evaluates plain;
+  "with no driver, it asks for none" =
+    !plain.hardware.graphics.enable
+    && !plain.hardware.nvidia-container-toolkit.enable
+    && !(plain.systemd.services ? nomad-gpu-uvm);
+
+  "the package has the flag on" = package.nvidiaGpuSupport;
+  "nomad-gpu is on PATH" = lib.elem package plain.environment.systemPackages;
+  "Nomad's folder has the plugin alone" =
+    map (folder: folder.entries) plain.services.nomad.extraSettingsPlugins == [
+      { "bin/nomad-device-nvidia" = "${package}/bin/nomad-device-nvidia"; }
+    ];
+  "the build checks the settings" =
+    map (check: check.settings) (
+      lib.filter (check: check.name == "nomad-gpu-settings-check") plain.system.checks
+    ) == [ (builtins.toJSON (pluginConfig plain)) ];
+
+  "the unit makes both state folders" =
+    unitHas "\nStateDirectory=nomad\n" && unitHas "\nStateDirectory=nomad-gpu\n";
+  "the unit sets no PYTHONPATH" = !unitHas "PYTHONPATH";
+  "a dynamic user can write alloc_mounts_dir" =
+    lib.hasPrefix "/var/lib/nomad/" plain.services.nomad.settings.client.alloc_mounts_dir;
+  "root keeps Nomad's alloc_mounts_dir" = !(asRoot.services.nomad.settings.client ? alloc_mounts_dir);
+  "root may keep state anywhere" = evaluates asRoot && (pluginConfig asRoot).state_dir == "/srv/gpu";
+
+  "Nomad starts after the NVIDIA units" =
+    lib.elem "nvidia-persistenced.service" withDriver.systemd.services.nomad.after;
+  "nvidia_uvm is loaded first" =
+    lib.elem "nomad.service" withDriver.systemd.services.nomad-gpu-uvm.before;
+  "a disabled plugin loads no module" =
+    !((node (driver // nvidia { settings.enabled = false; })).systemd.services ? nomad-gpu-uvm);
+
+  "openFirewall opens the metrics port" = metrics true == [ 9400 ];
+  "the port is closed otherwise" = metrics false == [ ];
+
+  "a misspelt setting is an error" = rejects { replica = 2; };
+  "a value out of range is an error" = rejects { replicas = 0; };
+  "a value of the wrong type is an error" = rejects { ignored_gpu_ids = "GPU-fef8089b"; };
+  "a good value is not" = !rejects { replicas = 2; };
+
+  "refuses a state_dir that a dynamic user cannot write" = refuses "state_dir" (nvidia {
+    settings.state_dir = "/srv/gpu";
+  });
+  "refuses openFirewall with no address" = refuses "openFirewall" (nvidia {
+    openFirewall = true;
+  });
+
+  "warns without an agent" = warns "services.nomad.enable" { services.nomad.enable = false; };
+  "warns without a client" = warns "client.enabled" {
+    services.nomad.settings.client.enabled = false;
+  };
+  "warns of an ignored block" = warns "plugin.nvidia-gpu" {
+    services.nomad.settings.plugin.nvidia-gpu.config.enabled = true;
+  };
+  "warns of a flag-off package" = warns "nvidiaGpuSupport" (nvidia {
+    package = pkgs.callPackage ../../.. { };
+  });
+
+  "the Debian guest has the JSON and unit of a default node" = guestMatches {
+    dropPrivileges = true;
+    guarded = true;
+  };
+  "the Debian guest has the JSON and unit of a root node" = guestMatches {
+    dropPrivileges = false;
+    guarded = false;
+  };
+}

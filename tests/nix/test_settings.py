@@ -1,0 +1,136 @@
+"""The parts of the NixOS module that need no nixpkgs, against the plugin and a real Nomad."""
+
+import json
+import re
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from nomad_gpu import settings
+from nomad_gpu.errors import Error
+from tests.nix import project, tools
+from tests.support import jobs
+
+# In place of lib.types: each type is its name in HCL, and the values at its edges.
+_OPTIONS = """
+import ./nixos-module/settings.nix {
+  bool.hcl = "bool";
+  str.hcl = "string";
+  enum = choices: { hcl = "string"; inherit choices; };
+  ints.between = least: most: { hcl = "number"; range = [ least most ]; };
+  listOf = item: item // { hcl = "list(${item.hcl})"; };
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def options():
+    return tools.evaluate(_OPTIONS)
+
+
+def render(function, argument):
+    return tools.evaluate(f"(import ./nixos-module/render.nix).{function} argument", argument)
+
+
+def refusal(key, value):
+    is_list = settings.DECLARATIONS[key].type.startswith("list")
+    try:
+        settings.parse({key: [value] if is_list else value})
+    except Error as error:
+        return str(error)
+    return None
+
+
+def test_options_are_the_plugins_settings(options):
+    assert {key: (one["type"]["hcl"], one["default"]) for key, one in options.items()} == {
+        key: (one.type, one.default) for key, one in settings.DECLARATIONS.items()
+    }
+
+
+def test_options_allow_what_the_plugin_allows(options):
+    for key, option in options.items():
+        if choices := option["type"].get("choices"):
+            assert f"not one of {', '.join(map(json.dumps, choices))};" in refusal(key, "?")
+        if edges := option["type"].get("range"):
+            least, most = edges
+            refused = [bool(refusal(key, value)) for value in (least - 1, least, most, most + 1)]
+            assert refused == [True, False, False, True], key
+
+
+def test_options_are_documented(options):
+    manual = (project.ROOT / "docs/nixos.md").read_text()
+    for key, option in options.items():
+        assert option["description"].strip().endswith(".")
+        assert f"`{key}`" in manual
+
+
+@pytest.mark.parametrize(
+    ("address", "port"),
+    [("0.0.0.0:9400", 9400), ("[::]:80", 80), (":09400", 9400), ("", None), ("9400", None)],
+)
+def test_port(address, port):
+    assert render("port", address) == port
+
+
+@pytest.mark.parametrize(
+    ("folder", "names"),
+    [("/var/lib/nomad-gpu", ["nomad-gpu"]), ("/var/lib/a/b", ["a/b"]), ("/var/lib/", [])]
+    + [(other, []) for other in ("/srv/gpu", "/var/library", "/var/lib/../x", "/var/lib/a b")],
+)
+def test_state_directories(folder, names):
+    assert render("stateDirectories", folder) == names
+
+
+def test_engines_get_the_lines_that_the_guard_is_tested_with():
+    guard = tools.evaluate(
+        "{ inherit ((import ./nixos-module/render.nix).guard) path docker podman allowRuntimes; }"
+    )
+
+    def example(name):
+        text = (project.ROOT / "examples/guard" / name).read_text()
+        return re.sub(r"/[\w/]+/nomad-gpu-runtime", guard["path"], text)
+
+    assert guard["docker"] == json.loads(example("daemon.json"))
+    assert guard["podman"] == tomllib.loads(example("containers.conf"))
+    assert f"allow_runtimes = {json.dumps(guard['allowRuntimes'])}" in example("agent.hcl")
+
+
+def test_build_time_check_names_the_option_and_the_mistake():
+    def check(config):
+        # As in the build, it gets the plugin's code and none of its dependencies.
+        return subprocess.run(
+            [sys.executable, "-S", project.ROOT / "nixos-module/check_settings.py"],
+            env={"PYTHONPATH": str(project.ROOT / "plugin")},
+            input=json.dumps(render("pluginConfig", config)),
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+
+    assert check({"fingerprint_period": "60s"}).returncode == 0
+    failure = check({"fingerprint_period": "60"})
+    assert failure.returncode == 1
+    assert failure.stderr.startswith('services.nomad.nvidia.settings: fingerprint_period = "60"')
+
+
+@pytest.mark.parametrize("values", ["default", "example"])
+def test_nomad_accepts_the_rendered_settings(new_agent, options, values):
+    agent = new_agent("rtx2080")
+    state_dir = agent.folder / "${not} %{a} template"
+    config = {key: option.get(values, option["default"]) for key, option in options.items()}
+    config |= {"state_dir": str(state_dir), "nvml_library": "", "shared_gpu_ids": []}
+    config |= {"metrics_address": ""}  # without root, the port would be the host's
+    block = {
+        tools.evaluate("(import ./nixos-module/render.nix).label"): {
+            "config": render("pluginConfig", config)
+        }
+    }
+    agent.add_plugin(syntax="json")
+    (agent.config_dir / "gpu.json").write_text(json.dumps({"plugin": block}))
+    agent.start()
+    (group,) = agent.wait_for(agent.device_groups, "GPUs")
+    assert group["Type"] == config["shared_type"]
+    assert list(jobs.health(agent).values()) == [None] * config["replicas"]
+    assert (state_dir / "control.sock").is_socket()
