@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import socket
 import subprocess
 import time
@@ -108,6 +109,28 @@ def test_another_agent_at_nomad_addr_is_not_taken_for_this_one(clinic, new_folde
         refused = clinic.run("install", config=False)
     assert refused.returncode == 1
     assert "several agents are running" in refused.stderr
+
+
+def test_another_agent_of_the_cluster_is_asked_about_this_node(new_clinic):
+    clinic = new_clinic(dev=False)
+    clinic.agent.add_plugin()
+    clinic.serve()
+    # To doctor, an agent with other files is another agent, whatever data_dir they name.
+    copy = shutil.copytree(clinic.agent.config_dir, clinic.agent.folder / "copy")
+    report = clinic.doctor("--config", copy, config=False)
+    assert report.link("agent")["code"] == "other-agent"
+    assert report.link("scheduler")["level"] == "pass"
+
+
+def test_an_agent_known_only_by_its_own_report(clinic):
+    renamed = clinic.agent.folder / "scheduler"
+    renamed.symlink_to(clinic.agent.nomad)
+    clinic.agent.nomad = renamed
+    clinic.agent.add_plugin({"enabled": False})
+    clinic.agent.start()
+    report = clinic.doctor(config=False)
+    assert report.failures == ["disabled", "gpus-not-shown"]
+    assert report["disabled"]["place"] == {"file": str(clinic.block), "line": 4}
 
 
 def test_hashicorps_plugin_is_a_warning(clinic):
