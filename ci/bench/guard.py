@@ -1,12 +1,16 @@
 """What the guard adds to a container's whole life. Run as root, with .venv/bin/python.
 
 Containers with and without the guard take turns under each real engine, as Nomad tasks with a
-grant. NVIDIA's runtime is left out, since a GPU task pays for that either way.
+grant. NVIDIA's runtime is left out, since a GPU task pays for that either way. Wall time
+needs an idle machine, so the guard's CPU time for the calls that Docker makes is printed too.
 """
 
 import json
 import os
+import resource
+import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -26,6 +30,7 @@ from tests.guard import engines
 
 ROUNDS = 30
 TARGET_MS = 100
+SET_UPS = ("as documented", "with no launcher")
 
 
 def new_task(folder: Path, machine: Machine) -> tuple[str, list[str]]:
@@ -52,9 +57,26 @@ def compare(
                 sys.exit(f"under {name} and {runtime}, the container printed {output!r}")
     bare = lives.pop("runc")
     print(f"{name}: a container's life takes {statistics.median(bare):.0f} ms without the guard")
-    for label, times in zip(("as documented", "with no launcher"), lives.values(), strict=True):
+    for label, times in zip(SET_UPS, lives.values(), strict=True):
         low, median, high = statistics.quantiles(a - b for a, b in zip(times, bare, strict=True))
         print(f"  {label}, the guard adds {median:.0f} ms (quartiles {low:.0f} and {high:.0f})")
+
+
+def replay(program: str, folder: Path, on: Machine) -> float:
+    """CPU milliseconds for Docker's calls in a container's life, to a runc that does nothing."""
+    variable, (mount,) = new_task(folder, on)
+    source, destination = mount.split(":")
+    spec = {
+        "process": {"env": [variable]},
+        "mounts": [{"source": source, "destination": destination}],
+    }
+    (folder / "config.json").write_text(json.dumps(spec))
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    for call in ("create id", "start id", "delete id", "delete --force id"):
+        environment = {"PATH": f"{folder}:/usr/bin:/bin"}
+        subprocess.run([program, *call.split()], cwd=folder, env=environment, check=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return 1000 * (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
 
 
 def main() -> None:
@@ -68,6 +90,11 @@ def main() -> None:
             settings = {"state_dir": folder, "bindings_dir": folder / "bindings"}
             engines.configure_guard(sandbox, settings | {"nvidia_runtime": "runc"})
             guard = str(executables.find("nomad-gpu-runtime"))
+            (folder / "runc").symlink_to(shutil.which("true") or "/bin/true")
+            for label, program in zip(SET_UPS, (engines.LAUNCHER, guard), strict=True):
+                costs = [sandbox.run(replay, program, folder, machine) for _ in range(ROUNDS)]
+                print(f"CPU time for one container, {label}: {statistics.median(costs):.0f} ms")
+
             lines = engines.example("containers.conf") + f'no-launcher = ["{guard}"]\n'
             podman = engines.Podman(sandbox, folder, lines)
 

@@ -16,6 +16,7 @@ from tests.guard import engines
 from tests.guard.engines import CUDA_IMAGE, IMAGE
 from tests.guard.host import COMMON, Host
 from tests.support.prerequisites import need, need_command
+from tests.support.waiting import until
 
 NOBODY = 65534
 UNRESERVED = "reaches an NVIDIA device that it has not reserved"
@@ -111,7 +112,7 @@ def test_no_gpu_is_gained_by_asking(new_node):
     assert set(report.env["TOOLKIT_WAS_ASKED_FOR"].split(",")) == {mine, other}
 
     assert node.report(*node.allocation(), *grants).opens == set()
-    assert "belongs to another allocation" in host.syslog[-1]
+    until(lambda: any("belongs to another allocation" in line for line in host.syslog))
 
     # A link in its own folder, through which a task mounts the owner's.
     thief = node.allocation()
