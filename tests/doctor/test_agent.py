@@ -111,6 +111,20 @@ def test_another_agent_at_nomad_addr_is_not_taken_for_this_one(clinic, new_folde
     assert "several agents are running" in refused.stderr
 
 
+def test_the_driver_stays_closed_while_it_is_unclear_which_agent_is_meant(clinic):
+    folder = clinic.agent.folder
+    clinic.agent.add_plugin({"enabled": False})
+    (folder / "agent").write_text("read line")
+    words = ["nomad", "agent", "-client", f"-config={clinic.agent.config_dir}"]
+    options = {"executable": "/bin/sh", "cwd": folder, "stdin": subprocess.PIPE}
+    with (
+        clinic.sandbox.run(subprocess.Popen, words, **options),
+        clinic.sandbox.run(subprocess.Popen, words, **options),
+    ):
+        assert "several agents" in clinic.doctor(config=False)["no-config"]["message"]
+    assert clinic.machine.loads() == 0
+
+
 def test_another_agent_of_the_cluster_is_asked_about_this_node(new_clinic):
     clinic = new_clinic(dev=False)
     clinic.agent.add_plugin()

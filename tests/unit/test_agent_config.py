@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nomad_gpu.agent import config, files, folder, launches, plugin_settings, syntax
+from nomad_gpu.agent import config, files, folder, launches, locate, plugin_settings, syntax
 from nomad_gpu.agent.config import Block, Config, Place
 from nomad_gpu.agent.folder import Entry
 
@@ -191,3 +191,49 @@ def test_settings_are_converted_as_nomad_converts_them():
 def test_the_name_to_install_under(labels, names, chosen):
     entries = tuple(Entry(Path(name), kind, True) for name, kind in names.items())
     assert folder.choose(Config(plugins=dict.fromkeys(labels, Block())), entries).label == chosen
+
+
+def test_variables_in_a_units_command(tmp_path):
+    (tmp_path / "nomad.env").write_text('# A comment\nOPTIONS="-client -plugin-dir=/p"\n')
+    (tmp_path / "nomad.service").write_text(
+        f"EnvironmentFile=-{tmp_path}/nomad.env\nEnvironmentFile=-{tmp_path}/absent\n"
+        'Environment=OPTIONS=-server "FOLDER=/a b"\nEnvironment=OTHER=1\n'
+        "ExecStart=/bin/nomad agent -config ${FOLDER} $OPTIONS $UNSET\n"
+    )
+    assert launches.installed([tmp_path]).arguments == (
+        *("-config", "/a b"),
+        *("-client", "-plugin-dir=/p"),
+    )
+
+
+def test_a_stopped_units_credentials_are_read_at_their_source(tmp_path):
+    (tmp_path / "nomad.service").write_text(
+        "LoadCredential=a.json:/keys/one\nLoadCredential=b.json:/keys/two\n"
+        "ExecStart=/bin/nomad agent -config=${CREDENTIALS_DIRECTORY}/a.json -config %d/b.json\n"
+    )
+    assert launches.installed([tmp_path]).arguments == ("-config=/keys/one", "-config", "/keys/two")
+
+
+def test_the_autoscaler_is_no_agent(tmp_path):
+    (tmp_path / "nomad.service").write_text("ExecStart=/bin/nomad-autoscaler agent -config /a\n")
+    assert launches.installed([tmp_path]) is None
+
+
+def test_a_stopped_client_counts_for_more_than_a_running_server(monkeypatch):
+    server, client = (launches.Launch((flag,), None) for flag in ("-server", "-client"))
+    monkeypatch.setattr(launches, "running", lambda: [server])
+    monkeypatch.setattr(launches, "installed", lambda: client)
+    assert locate.find([]).launch == client
+
+
+@pytest.mark.parametrize("text", ["", "\n", "# Only a comment", "/* a */\n// b\n", "{}"])
+def test_a_file_with_nothing_in_it(text):
+    assert read(text) == Config(files=("a.hcl",))
+
+
+def test_a_units_groups_count_for_its_user(tmp_path):
+    (tmp_path / "nomad.service").write_text(
+        "User=4242\nGroup=7\nSupplementaryGroups=44 no-such-group\nSupplementaryGroups=45\n"
+        "ExecStart=/bin/nomad agent\n"
+    )
+    assert {7, 44, 45} <= set(launches.installed([tmp_path]).user.groups)

@@ -1,6 +1,7 @@
 """How agents are started here: those that run, and the one that systemd would start."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterable
 from contextlib import suppress
@@ -45,26 +46,63 @@ def installed(folders: Iterable[Path] = UNIT_FOLDERS) -> Launch | None:
     units = [folder / UNIT for folder in folders]
     drop_ins = {f.name: f for unit in units[::-1] for f in unit.parent.glob(f"{UNIT}.d/*.conf")}
     main = [unit for unit in units if os.access(unit, os.F_OK)][:1]
-    values = {}
-    for file in (*main, *(drop_ins[name] for name in sorted(drop_ins))):
-        with suppress(OSError):
-            for line in file.read_text(errors="replace").replace("\\\n", " ").splitlines():
-                key, _, value = line.partition("=")
-                values[key.strip()] = value.strip()
-    words, user = [], None
-    with suppress(ValueError):
-        words = shlex.split(values.get("ExecStart", ""))
+    lines = _assignments(*main, *(drop_ins[name] for name in sorted(drop_ins)))
+    values = dict(lines)
+    words, user = _command(lines), None
     if not _is_agent(words):
         return None
     with suppress(Error):  # a DynamicUser exists only while the service runs
-        user = users.by_name(values.get("User") or "0")
+        groups = " ".join([values.get("Group", ""), *_every(lines, "SupplementaryGroups")])
+        user = users.joined(users.by_name(values.get("User") or "0"), groups.split())
     return Launch(
         tuple(words[2:]), user, Path(values.get("WorkingDirectory", "").lstrip("-") or "/")
     )
 
 
+def _assignments(*files: Path) -> list[tuple[str, str]]:
+    lines = []
+    for file in files:
+        with suppress(OSError):
+            lines += file.read_text(errors="replace").replace("\\\n", " ").splitlines()
+    return [(key.strip(), value.strip()) for key, _, value in (one.partition("=") for one in lines)]
+
+
+def _every(lines: list[tuple[str, str]], name: str) -> list[str]:
+    """Of a key that may be repeated. An empty value starts the list again."""
+    found: list[str] = []
+    for value in (value for key, value in lines if key == name):
+        found = [*found, value] if value else []
+    return found
+
+
+def _command(lines: list[tuple[str, str]]) -> list[str]:
+    """ExecStart, with its variables filled in. Credentials are only copied when it starts."""
+    pairs = (word.partition("=") for line in _every(lines, "Environment") for word in _split(line))
+    variables = {name: value for name, _, value in pairs}
+    files = (Path(name.lstrip("-")) for name in _every(lines, "EnvironmentFile"))
+    variables |= {name: " ".join(_split(value)) for name, value in _assignments(*files)}
+    variables["CREDENTIALS_DIRECTORY"] = "%d"
+    words = []
+    for word in _split(dict(lines).get("ExecStart", "")):
+        if re.fullmatch(r"\$\w+", word):
+            words += _split(variables.get(word[1:], ""))
+        else:
+            words.append(re.sub(r"\$\{(\w+)\}", lambda match: variables.get(match[1], ""), word))
+    credentials = (line.partition(":") for line in _every(lines, "LoadCredential"))
+    sources = {f"%d/{name}": file for name, _, file in credentials}
+    return [re.sub("%d/.*", lambda match: sources.get(match[0]) or match[0], one) for one in words]
+
+
+def _split(text: str) -> list[str]:
+    with suppress(ValueError):
+        return shlex.split(text)
+    return []
+
+
 def _is_agent(words: list[str]) -> bool:
-    return words[1:2] == ["agent"] and "nomad" in Path(words[0]).name
+    """`nomad-autoscaler agent` has a -config and a -plugin-dir too."""
+    name = Path(words[0]).name if words[1:2] == ["agent"] else ""
+    return "nomad" in name and "autoscaler" not in name
 
 
 def _is_neighbour(process: Path) -> bool:

@@ -17,6 +17,10 @@ USUAL_CONFIG = Path("/etc/nomad.d")
 _PEOPLE = range(1000, 60001)  # user IDs that are not those of services
 
 
+class SeveralAgentsError(Error):
+    pass
+
+
 class Setup(Struct, frozen=True):
     paths: tuple[Path, ...]  # as given to -config
     config: Config
@@ -43,11 +47,14 @@ def find(given: Sequence[Path]) -> Setup:
     unit = [launch] if (launch := launches.installed()) else []
     if given:
         return _of_paths(tuple(path.absolute() for path in given), running + unit)
-    setups = [_of_launch(launch) for launch in running or unit]
-    setups = [setup for setup in setups if setup.config.client] or setups
+    live, stopped = ([_of_launch(launch) for launch in some] for some in (running, unit))
+    # A server may well run beside a client that cannot start.
+    setups = _clients(live) or _clients(stopped) or live or stopped
     if len(setups) > 1:
         pids = ", ".join(str(setup.launch.pid) for setup in setups if setup.launch)
-        raise Error(f"several agents are running (processes {pids}); choose one with --config")
+        raise SeveralAgentsError(
+            f"several agents are running (processes {pids}); choose one with --config"
+        )
     if not setups and not USUAL_CONFIG.exists():
         raise Error(
             f"no agent is running, and there is no {launches.UNIT} or {USUAL_CONFIG}; name the "
@@ -61,6 +68,10 @@ def overlap(one: Config, other: Config) -> bool:
     ours, theirs = _real_files(one), _real_files(other)
     same_data = not (one.data_dir and other.data_dir) or one.data_dir == other.data_dir
     return bool(ours & theirs) and (same_data or ours <= theirs or theirs <= ours)
+
+
+def _clients(setups: list[Setup]) -> list[Setup]:
+    return [setup for setup in setups if setup.config.client]
 
 
 def _real_files(found: Config) -> set[str]:

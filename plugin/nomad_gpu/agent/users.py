@@ -1,5 +1,6 @@
 """The user that the agent runs as, and ways to try something in that user's place."""
 
+import grp
 import os
 import pwd
 import select
@@ -41,6 +42,15 @@ def by_id(uid: int) -> User:
         return User(str(uid), uid, uid)
     groups = tuple(os.getgrouplist(entry.pw_name, entry.pw_gid))
     return User(entry.pw_name, uid, entry.pw_gid, groups, entry.pw_dir)
+
+
+def joined(user: User, groups: list[str]) -> User:
+    """With more groups, by name or number."""
+    ids = list(user.groups)
+    for group in groups:
+        with suppress(KeyError):
+            ids.append(int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid)
+    return msgspec.structs.replace(user, groups=tuple(ids))
 
 
 def acting(user: User) -> User:

@@ -51,11 +51,11 @@ class Facts:
 def gather(
     paths: Sequence[Path], user_name: str | None, state_dir: Path | None, seconds: float
 ) -> Facts:
-    setup, not_found = Setup((), Config()), None
+    setup, not_found, ambiguous = Setup((), Config()), None, False
     try:
         setup = locate.find(paths)
     except Error as error:
-        not_found = str(error)
+        not_found, ambiguous = str(error), isinstance(error, locate.SeveralAgentsError)
     guessed = not (paths or setup.launch)
     home = setup.launch.folder if setup.launch else Path.cwd()
     answer = nomad.look(None if not_found else setup.config, home, guessed, seconds)
@@ -78,9 +78,8 @@ def gather(
     every = _all_settings(current, pending)
     folders = [state_dir] if state_dir else _state_dirs(every, user, environment or {})
     asked_with = replace(current.settings, enabled=all(one.enabled for one in every))
-    shown = nvml.look(
-        folders, asked_with if current.config.complete else None, user, environment, seconds
-    )
+    known = current.config.complete and not ambiguous
+    shown = nvml.look(folders, asked_with if known else None, user, environment, seconds)
     return Facts(
         setup=setup,
         not_found=not_found,
