@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from nomad_gpu import executables
-from nomad_gpu.install import guard
+from nomad_gpu.agent import files, locate, trial, users
+from nomad_gpu.install import guard, plan
+from nomad_gpu.install.steps import MakeFolder
 from tests.doctor.clinic import PLUGIN, Report, hashicorp_binary, tree
 from tests.support.prerequisites import need
 
@@ -195,3 +197,24 @@ def test_guard_prints_the_tested_examples_and_changes_nothing(bare, repository):
     said = bare.install("--guard")
     assert 'plugin "nvidia-gpu"' in said
     assert f'{{"state_dir": "{bare.agent.state_dir}"}}' in said
+
+
+@pytest.mark.parametrize("place", [f"{PLUGIN}/.venv/bin", "."])
+def test_it_does_not_move_away_the_environment_that_it_links_to(bare, place):
+    scripts = bare.agent.plugin_dir / place
+    scripts.mkdir(parents=True, exist_ok=True)
+    for name in ("nomad-gpu", PLUGIN):
+        shutil.copy(executables.find(name), scripts)
+    before = tree(bare.agent.folder)
+    with pytest.raises(AssertionError, match="outside the plugin folder"):
+        bare.shell(f"{scripts}/nomad-gpu install --config {bare.agent.config_dir}")
+    assert tree(bare.agent.folder) == before
+
+
+def test_the_agent_can_still_make_a_data_dir_beside_the_plugin_folder(bare, monkeypatch):
+    home, nobody = bare.agent.folder / "nomad", users.by_name("nobody")
+    bare.change_base(lambda base: base.update(data_dir=f"{home}/data", plugin_dir=f"{home}/bin"))
+    monkeypatch.setattr(trial, "failure", lambda *_: None)  # this Python may be root's alone
+    paths = (bare.agent.config_dir,)
+    steps = plan.install(locate.Setup(paths, files.load(paths)), OURS, nobody).steps
+    assert steps[:2] == [MakeFolder(home, nobody), MakeFolder(home / "bin")]

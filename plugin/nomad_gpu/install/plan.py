@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ from nomad_gpu.install.steps import Link, MakeFolder, Move, Remove, Step, Write
 
 CONFIG_FILE = "nomad-gpu.hcl"
 NIXOS_WAY = "import nomad-gpu's NixOS module, and set services.nomad.nvidia.enable = true"
+NIXOS_GUARD = "services.nomad.nvidia.guard.enable = true"
 
 _BLOCK = """\
 # Written by `nomad-gpu install`. The plugin's settings go inside `config`.
@@ -47,11 +49,14 @@ def install(setup: Setup, plugin: Path, user: User) -> Plan:
     _require_runnable(plugin, user)
 
     plan, path = Plan(), found.path / choice.label
-    # The agent must be able to write to a data_dir that it did not make itself.
+    # The agent must be able to make and write to its data_dir, though we make part of the way.
     data_dir = Path(setup.config.data_dir)
     missing = [one for one in (*reversed(found.path.parents), found.path) if not one.exists()]
-    plan.steps += (MakeFolder(one, user if one == data_dir else None) for one in missing)
+    plan.steps += (
+        MakeFolder(one, user if data_dir.is_relative_to(one) else None) for one in missing
+    )
     if displaced := [entry for entry in found.entries if _in_the_way(entry, choice)]:
+        _require_elsewhere(plugin, displaced)
         kept = _kept_folder(found)
         plan.steps += [] if kept.exists() else [MakeFolder(kept)]
         plan.steps += (Move(entry.path, kept / entry.path.name) for entry in displaced)
@@ -125,6 +130,21 @@ def _require_runnable(plugin: Path, user: User) -> None:
             "the agent from starting. Install nomad-gpu where every user can read it and its "
             "Python, as with `/usr/bin/python3 -m venv /opt/nomad-gpu`"
         )
+
+
+def _require_elsewhere(plugin: Path, displaced: list[Entry]) -> None:
+    """A checkout in the plugin folder may hold the very environment that is to be linked."""
+    parts = (plugin.parent.resolve() / plugin.name, Path(sys.prefix), Path(__file__))
+    needed = {*parts, *(part.resolve() for part in parts)}
+    for entry in displaced:
+        if any(
+            part.is_relative_to(entry.path.parent.resolve() / entry.path.name) for part in needed
+        ):
+            raise Error(
+                f"{entry.path} has to make way for the link, but this copy of nomad-gpu needs it. "
+                "Install nomad-gpu outside the plugin folder, as with "
+                "`/usr/bin/python3 -m venv /opt/nomad-gpu`"
+            )
 
 
 def _in_the_way(entry: Entry, choice: Choice) -> bool:
