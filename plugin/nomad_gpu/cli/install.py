@@ -28,7 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if plan.on_nixos():
-        raise Error(f"on NixOS the agent's files are generated; {plan.NIXOS_WAY}")
+        guarded = f" and {plan.NIXOS_GUARD}" if arguments.guard else ""
+        raise Error(f"on NixOS the agent's files are generated; {plan.NIXOS_WAY}{guarded}")
     if arguments.guard:
         print(*map(printable, _guard_instructions(arguments).splitlines()), sep="\n")
         return 0

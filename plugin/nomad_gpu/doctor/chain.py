@@ -8,8 +8,15 @@ from nomad_gpu.doctor import check_driver, check_engines, check_nomad, check_plu
 from nomad_gpu.doctor.check_plugin import Advice
 from nomad_gpu.doctor.facts import Facts, Installation
 from nomad_gpu.doctor.finding import Finding, explained, unchecked, warning
+from nomad_gpu.install.plan import NIXOS_GUARD
 
 Chain = dict[str, list[Finding]]
+
+_NIXOS_FIXES = {
+    "nouveau": 'Add "nvidia" to services.xserver.videoDrivers, even without X; rebuild and reboot.',
+    "no-uvm": "Run `modprobe nvidia_uvm`. The module does so at boot.",
+    "runtime-missing": "Use the module, with hardware.nvidia-container-toolkit.enable = true.",
+}
 
 
 def judge(facts: Facts, advice: Advice, seconds: float) -> Chain:
@@ -26,15 +33,27 @@ def judge(facts: Facts, advice: Advice, seconds: float) -> Chain:
         "agent": [*check_nomad.agent(facts.nomad, launch.pid if launch else None)],
     }
     broken = any(map(failed, chain.values()))
-    return chain | {
+    chain |= {
         "scheduler": [*check_nomad.scheduler(facts.nomad, nvml, broken)],
         "docker": [*check_engines.docker(facts.engines, settings, advice.program)],
         "isolation": [*check_engines.isolation(facts.engines, settings, advice.program)],
     }
+    if advice.install:
+        return chain
+    guide = check_engines.guide(advice.program)
+    return {link: [_on_nixos(one, guide) for one in found] for link, found in chain.items()}
 
 
 def failed(findings: Iterable[Finding]) -> bool:
     return any(finding.level == "fail" for finding in findings)
+
+
+def _on_nixos(finding: Finding, guide: str) -> Finding:
+    """There, options take the place of commands that write to /etc."""
+    fix = _NIXOS_FIXES.get(finding.code)
+    if guide in finding.commands:
+        fix = f"Drain the node, set {NIXOS_GUARD}, and rebuild."
+    return replace(finding, fix=fix, commands=()) if fix else finding
 
 
 def _files(facts: Facts, advice: Advice) -> Chain:

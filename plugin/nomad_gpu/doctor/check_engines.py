@@ -20,7 +20,7 @@ def docker(engines: Engines, settings: Settings, program: str) -> Iterator[Findi
     else:
         check = _guarded if settings.access == "guarded" else _toolkit
         fine = "the guard" if settings.access == "guarded" else f'"{found.nvidia_runtime}"'
-        yield from [*check(found, _guide(program))] or [passed(f"GPU tasks run through {fine}")]
+        yield from [*check(found, guide(program))] or [passed(f"GPU tasks run through {fine}")]
 
 
 def isolation(engines: Engines, settings: Settings, program: str) -> Iterator[Finding]:
@@ -29,7 +29,7 @@ def isolation(engines: Engines, settings: Settings, program: str) -> Iterator[Fi
             "no-isolation",
             "any Docker or Podman job can take any GPU, whether it reserved one or not",
             "To enforce reservations, set up the guard. This prints how:",
-            _guide(program),
+            guide(program),
         )
         return
     found = []
@@ -42,15 +42,15 @@ def isolation(engines: Engines, settings: Settings, program: str) -> Iterator[Fi
         found.append(failure("guard-state-dir", message, fix))
     if engines.podman_guarded is False:
         message = "Podman's runtime is not the guard, so its tasks are not held to reservations"
-        found.append(failure("guard-not-default", message, "This prints how:", _guide(program)))
+        found.append(failure("guard-not-default", message, "This prints how:", guide(program)))
     yield from found or [passed("the plugin issues grants where the guard looks for them")]
 
 
-def _guide(program: str) -> str:
+def guide(program: str) -> str:
     return shlex.join([program, "install", "--guard"])
 
 
-def _toolkit(found: Docker, guide: str) -> Iterator[Finding]:
+def _toolkit(found: Docker, how: str) -> Iterator[Finding]:
     name = found.nvidia_runtime
     if name not in found.runtimes:
         yield failure(
@@ -64,7 +64,7 @@ def _toolkit(found: Docker, guide: str) -> Iterator[Finding]:
     elif name in found.guarded:
         message = f'Docker\'s "{name}" is the guard, but the plugin issues no grants for it'
         fix = 'Drain the node, and set `access = "guarded"`. This prints the whole set-up:'
-        yield failure("guard-without-grants", message, fix, guide)
+        yield failure("guard-without-grants", message, fix, how)
     if name not in found.allow_runtimes:
         yield failure(
             "runtime-not-allowed",
@@ -74,20 +74,18 @@ def _toolkit(found: Docker, guide: str) -> Iterator[Finding]:
         )
 
 
-def _guarded(found: Docker, guide: str) -> Iterator[Finding]:
+def _guarded(found: Docker, how: str) -> Iterator[Finding]:
     fix = "Change Docker's daemon.json and restart it. This prints how:"
     if not found.guarded:
         message = "the guard is not one of Docker's runtimes, so tasks do not get their GPUs"
-        yield failure("runtime-missing", message, fix, guide)
+        yield failure("runtime-missing", message, fix, how)
         return
     for path in found.missing:
         message = f"Docker runs the guard from {path}, which cannot be run"
-        yield failure(
-            "guard-missing", message, "Install the launcher again. This prints how:", guide
-        )
+        yield failure("guard-missing", message, "Install the launcher again. This prints how:", how)
     if found.default_runtime not in found.guarded:
         message = f'Docker\'s default runtime is "{found.default_runtime}", not the guard'
-        yield failure("guard-not-default", message, fix, guide)
+        yield failure("guard-not-default", message, fix, how)
     if ways := [n for n in found.allow_runtimes if n in found.runtimes and n not in found.guarded]:
         yield failure(
             "guard-bypass",
