@@ -33,9 +33,7 @@ in
 
       settings = {
         plugin.${render.label}.config = render.pluginConfig cfg.settings;
-        client = lib.mkIf nomad.dropPrivileges {
-          alloc_mounts_dir = lib.mkDefault render.allocMountsDir;
-        };
+        client = lib.mkIf nomad.dropPrivileges (lib.mapAttrs (_: lib.mkDefault) render.unprivilegedClient);
       };
     };
 

@@ -18,8 +18,14 @@ rec {
     in
     builtins.mapAttrs (_: escape);
 
-  # Nomad's default lies beside data_dir, where a dynamic user cannot write.
-  allocMountsDir = "/var/lib/nomad/alloc_mounts";
+  # What a client needs to work as systemd's dynamic user.
+  unprivilegedClient = {
+    # The default lies beside data_dir, where that user cannot write.
+    alloc_mounts_dir = "/var/lib/nomad/alloc_mounts";
+    # The default folder, by its real path. systemd makes data_dir a link, and Nomad refuses to
+    # read a task's logs through one: "Path escapes the alloc directory".
+    alloc_dir = "/var/lib/private/nomad/alloc";
+  };
 
   # For systemd's StateDirectory: the folder's name below /var/lib, if it is there.
   stateDirectories =

@@ -4,6 +4,7 @@ import json
 import re
 import time
 import uuid
+from functools import cached_property
 from shlex import join, quote
 
 _PLUGIN = re.compile(r"/\.?(nomad-device-nvidia|nvidia-gpu)(-wrapped)?$")
@@ -35,7 +36,7 @@ class Node:
             except AssertionError as failure:
                 result = failure
             assert time.monotonic() < deadline, f"gave up waiting for {what}; last saw {result}"
-            time.sleep(1)
+            time.sleep(2)
 
     def unit(self, name):
         return self.host.check_output("systemctl show --value --property=%s nomad", name)
@@ -58,11 +59,7 @@ class Node:
 
     def status(self):
         """As the scheduler sees it."""
-
-        def ask():
-            return self._api(f"node/{self._api('agent/self')['stats']['client']['node_id']}")
-
-        return self.until(ask, "Nomad to answer")
+        return self.until(lambda: self._api(f"node/{self._id}"), "Nomad to answer")
 
     def gpus(self, status=None):
         """Nomad's records of the devices, by ID."""
@@ -135,6 +132,10 @@ class Node:
     def clean_up(self):
         for name in self._jobs:
             self._request(f"job/{name}?purge=true", "DELETE")
+
+    @cached_property
+    def _id(self):
+        return self._api("agent/self")["stats"]["client"]["node_id"]
 
     def _request(self, path, method="GET", body=None):
         data = [] if body is None else ["--data", json.dumps(body)]

@@ -4,10 +4,11 @@ import pytest
 def test_job_gets_its_gpu(node, driver):
     script = 'echo "$NOMAD_GPU_UUIDS" "x$PYTHONPATH"; ls /dev/nvidiactl /dev/nvidia[0-9]*'
     allocation = node.run_job(driver, script)
-    uuid, python_path, *nodes = node.output(allocation).split()
+    output = node.output(allocation)
+    uuid, python_path, *nodes = output.split()
     (device,) = allocation["AllocatedResources"]["Tasks"]["main"]["Devices"]
     (reserved,) = device["DeviceIDs"]
-    assert reserved.startswith(uuid)  # a replica's ID goes on after the UUID
+    assert reserved.startswith(uuid), output  # a replica's ID goes on after the UUID
     assert python_path == "x"
     if driver == "docker":
         assert len(nodes) == 2

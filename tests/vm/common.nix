@@ -11,6 +11,8 @@
       serf = "127.0.0.1";
     };
     disable_update_check = true;
+    # Collecting stats every second takes much of an emulated machine's time.
+    telemetry.collection_interval = "5s";
     server = {
       enabled = true;
       bootstrap_expect = 1;

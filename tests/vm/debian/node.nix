@@ -20,7 +20,7 @@ in
 {
   agent = common.agent // {
     data_dir = "/var/lib/nomad";
-    client = common.agent.client // when dropPrivileges { alloc_mounts_dir = render.allocMountsDir; };
+    client = common.agent.client // when dropPrivileges render.unprivilegedClient;
     plugin = common.agent.plugin // {
       ${render.label}.config = render.pluginConfig plugin;
       docker.config =
