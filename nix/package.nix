@@ -18,7 +18,9 @@ python3Packages.buildPythonApplication {
 
   src = lib.fileset.toSource {
     root = ../.;
-    fileset = lib.fileset.unions (import ./sources.nix);
+    fileset = lib.fileset.unions (
+      map (lib.fileset.fileFilter (file: !file.hasExt "pyc")) (import ./sources.nix)
+    );
   };
 
   postPatch = lib.optionalString (!nvidiaGpuSupport) ''

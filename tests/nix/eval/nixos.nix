@@ -3,6 +3,15 @@ pkgs:
 
 let
   inherit (pkgs) lib;
+
+  # For Nomad and the driver, which are evaluated but never built. All the systems share it.
+  unfree = import pkgs.path {
+    inherit (pkgs.stdenv.hostPlatform) system;
+    config = {
+      allowUnfree = true;
+      nvidia.acceptLicense = true;
+    };
+  };
 in
 rec {
   withoutModule =
@@ -11,14 +20,7 @@ rec {
       system = null;
       modules = modules ++ [
         {
-          nixpkgs = {
-            hostPlatform = pkgs.stdenv.hostPlatform.system;
-            # For Nomad and the driver, which are evaluated but never built.
-            config = {
-              allowUnfree = true;
-              nvidia.acceptLicense = true;
-            };
-          };
+          nixpkgs.pkgs = unfree;
           boot.loader.grub.enable = false;
           fileSystems."/".fsType = "tmpfs";
           documentation.enable = false;
