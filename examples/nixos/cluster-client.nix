@@ -1,4 +1,4 @@
-# An NVSwitch machine that joins a cluster, and serves GPU metrics to Prometheus.
+# An x86-64 NVSwitch machine that joins a cluster, and serves GPU metrics to Prometheus.
 {
   hardware.nvidia = {
     datacenter.enable = true;

@@ -4,13 +4,16 @@ let
   inherit (pkgs) lib;
   inherit (import ./nixos.nix pkgs) evaluates pluginConfig withModule;
 
-  folder = ../../../examples/nixos;
-  examples = lib.mapAttrs (name: _: withModule [ (folder + "/${name}") ]) (builtins.readDir folder);
-  cluster = examples."cluster-client.nix";
+  workstation = withModule [ ../../../examples/nixos/workstation.nix ];
+  cluster = withModule [ ../../../examples/nixos/cluster-client.nix ];
 in
-lib.mapAttrs' (name: config: lib.nameValuePair "${name} evaluates" (evaluates config)) examples
-// {
-  "the workstation shares its GPU" = (pluginConfig examples."workstation.nix").replicas == 4;
+{
+  "the workstation evaluates" = evaluates workstation;
+  "it shares its GPU" = (pluginConfig workstation).replicas == 4;
+}
+# nixpkgs has the data-centre driver for no other architecture.
+// lib.optionalAttrs pkgs.stdenv.hostPlatform.isx86_64 {
+  "the cluster client evaluates" = evaluates cluster;
   "data-centre mode gets /run/opengl-driver" = cluster.hardware.graphics.enable;
   "the NVIDIA units that Nomad waits for exist" =
     let
