@@ -8,6 +8,7 @@
   # The unit tests, and what they hold against the code.
   ../docs
   ../examples
+  ../nixos-module
   ../tests/conftest.py
   ../tests/support
   ../tests/unit

@@ -78,10 +78,11 @@ def boot(image, payload, folder):
         "StrictHostKeyChecking no\nUserKnownHostsFile /dev/null\nLogLevel ERROR\n"
         f"ControlMaster auto\nControlPath {folder}/ssh\nControlPersist 60\n"
     )
-    # Emulated, because a /dev/kvm inside another virtual machine may hang its guests.
+    # Emulated, because a /dev/kvm inside another virtual machine may hang its guests. With two
+    # emulated CPUs, Linux now and then panics as it patches its own code.
     command = [
         *("setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64"),
-        *("-accel", "tcg", "-smp", "2", "-m", "2048", "-nodefaults", "-no-reboot"),
+        *("-accel", "tcg", "-smp", "1", "-m", "2048", "-nodefaults", "-no-reboot"),
         *("-display", "none", "-serial", "stdio"),
         *("-kernel", image / "kernel", "-initrd", image / "initrd"),
         *("-append", _KERNEL_OPTIONS),

@@ -40,7 +40,7 @@ def lay_out(payload, nomad):
 
 def prepare(guest):
     guest.run("""
-        python3 -m compileall -q -j 2 /mnt/project
+        python3 -m compileall -q /mnt/project
         ln -s /mnt/nomad /mnt/flag-on/bin/nomad-gpu /usr/local/bin
         mkdir -p /run/current-system
         ln -s /mnt/flag-on /run/current-system/sw
