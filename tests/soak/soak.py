@@ -5,7 +5,7 @@ import random
 import signal
 import statistics
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
@@ -156,15 +156,15 @@ class Soak:
 
     def check_journal(self):
         """Lines are appended whole and in order, so this is who held what, when."""
-        holders, tasks = {}, 0
+        holders, starts = defaultdict(list), Counter()
         for sign, allocation, uuids in map(str.split, self.journal.read_text().splitlines()):
+            starts[allocation] += sign == "+"
             for uuid in uuids.split(","):
-                if sign == "+":
-                    assert holders.setdefault(uuid, allocation) == allocation, uuid
-                else:
-                    assert holders.pop(uuid) == allocation
-            tasks += sign == "+"
-        return tasks
+                (holders[uuid].append if sign == "+" else holders[uuid].remove)(allocation)
+                assert len(set(holders[uuid])) <= 1, (uuid, holders[uuid])
+        # An agent that is killed as it starts a task starts it again, so a list is kept.
+        self.done["started twice"] = sum(count > 1 for count in starts.values())
+        return len(starts)
 
 
 @pytest.mark.timeout(MINUTES * 60 + 600)
