@@ -73,3 +73,10 @@ def test_watch_follows_changes_and_hands_over_to_a_plugin(new_plugin):
             until(lambda: plugin.machine.holders() == [plugin.workers[0].pid])
         finally:
             process.terminate()
+
+
+def test_a_name_that_the_locale_lacks(simulate, tmp_path):
+    machine = simulate("rtx2080")
+    machine.set(0, name="Bu\xeb")
+    environment = os.environ | machine.environment() | {"PYTHONIOENCODING": "ascii"}
+    assert "Bu\\xeb" in cli("list", "--state-dir", tmp_path, env=environment).stdout

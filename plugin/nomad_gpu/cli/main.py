@@ -1,6 +1,7 @@
 """`nomad-gpu`: finds the subcommand, and turns its failures into one line and status 1."""
 
 import argparse
+import io
 import logging
 import os
 import signal
@@ -30,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = _parser(next((word for word in words if word in COMMANDS), None)).parse_args(words)
     logging.basicConfig(level=logging.DEBUG if arguments.debug else logging.CRITICAL)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a GPU's name may not suit the locale
     # So that `kill` cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
