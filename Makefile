@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n $(JOBS) --dist worksteal
 # A file stays with one worker, so that the guest boots once.
 PYTEST_NIX := $(BIN)/pytest -n 2 --dist loadfile tests/vm tests/nix
 
-.PHONY: demo test test-nix nix-eval fast lint format proto system-packages clean
+.PHONY: demo test test-nix nix-eval fast bench soak lint format proto system-packages clean
 .NOTPARALLEL:
 
 demo: .venv/.product ## Run a GPU job on a throw-away Nomad
@@ -25,6 +25,13 @@ nix-eval: ## Evaluate the whole flake against the nixpkgs tree that NIXPKGS name
 
 fast: lint ## Run the checks and the tests that take no time
 	$(BIN)/pytest tests/unit
+
+bench: .venv/.tools ## Measure the plugin and, as root, the guard
+	$(BIN)/python -m ci.bench.plugin $(ARGS)
+	@if [ "$$(id -u)" = 0 ]; then $(BIN)/python -m ci.bench.guard; fi
+
+soak: .venv/.tools ## Fifteen minutes of jobs, faults and kills under a real agent
+	$(BIN)/pytest --capture=no tests/soak/soak.py
 
 lint: .venv/.tools
 	$(BIN)/ruff check

@@ -57,12 +57,13 @@ class Guard:
     def call(self, *arguments, **environment):
         return self.launch(*arguments, **environment).communicate(timeout=60)[0]
 
-    def describe(self, *env, nomad=True):
+    def describe(self, *env, nomad=True, more_mounts=(), **linux):
         mounts = [{"source": f"{self.allocation}/alloc", "destination": "/alloc"}] * nomad
-        self.spec.write_text(json.dumps({"process": {"env": env}, "mounts": mounts}, indent=3))
+        spec = {"process": {"env": env}, "mounts": [*mounts, *more_mounts], "linux": linux}
+        self.spec.write_text(json.dumps(spec, indent=3))
 
-    def create(self, *env, nomad=True):
-        self.describe(*env, nomad=nomad)
+    def create(self, *env, **options):
+        self.describe(*env, **options)
         return self.call("create", "id")
 
 
@@ -80,6 +81,32 @@ def test_who_is_handed_what(guard):
     call, ignored = guard.call("--as-nvidia", "kill", "id", "9").splitlines()
     assert call == "runtime kill id 9"
     assert not int(ignored.split()[1], 16) & 1 << signal.SIGPIPE - 1
+
+
+def test_an_ambiguous_task_cannot_pass_its_token_on(guard):
+    decoy = {"source": f"{guard.allocation}/main/local/{uuid.uuid4()}/alloc"}
+    assert "runtime create" in guard.create(GRANT, more_mounts=[decoy]).splitlines()[-2]
+    guard.allocation = guard.folder / str(uuid.uuid4())
+    assert "nvidia_runtime" not in guard.create(GRANT)
+
+
+def test_a_link_out_of_the_allocations_folder_is_refused(guard):
+    (shared := guard.allocation / "alloc").mkdir(parents=True)
+    (shared / "inside").symlink_to(shared)
+    (shared / "outside").symlink_to(guard.state_dir)
+    assert guard.create(more_mounts=[{"source": f"{shared}/inside"}]).startswith("runtime create")
+    refusal = guard.create(more_mounts=[{"source": f"{shared}/outside"}])
+    assert "leads out of the allocation's folder" in refusal
+
+
+@pytest.mark.parametrize(
+    ("options", "namespace", "refused"),
+    [("rw", "pid", True), ("ro", "pid", False), ("rw", "cgroup", False), ("rw", "user", False)],
+)
+def test_a_task_that_could_leave_its_cgroup_is_refused(guard, options, namespace, refused):
+    mount = {"type": "cgroup", "source": "cgroup", "options": [options]}
+    output = guard.create(more_mounts=[mount], namespaces=[{"type": namespace}])
+    assert ("could leave" in output) == refused
 
 
 def test_the_launcher_chooses_as_the_guard_does(guard):

@@ -16,6 +16,8 @@ from tests.support.processes import alive, cli
 
 HELLO = "Hello from GPU-16efc9cd-6886-5c12-52f8-2bef887747d9"
 NOBODY = 65534
+# Popen's own `user` forks, which is not safe beside gRPC's threads.
+AS_NOBODY = ("setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups")
 SYSTEM_PYTHON = "/usr/bin/python3"
 
 
@@ -66,12 +68,11 @@ def test_a_wheel_run_by_a_user_who_is_not_root(repository, new_folder, nomad, sa
         os.chown(home, NOBODY, NOBODY)
     result = sandbox_for(None).run(
         subprocess.run,
-        [command, "demo", "--profile", "rtx2080"],
+        [*(AS_NOBODY if root else ()), command, "demo", "--profile", "rtx2080"],
         env={"PATH": f"{folder}:{os.environ['PATH']}", "HOME": str(home), "TMPDIR": str(home)},
         cwd=home,
         capture_output=True,
         text=True,
-        **({"user": NOBODY, "group": NOBODY, "extra_groups": []} if root else {}),
     )
     check_demo(result)
     assert [path.name for path in home.iterdir()] == [".cache"]

@@ -43,6 +43,17 @@ def test_sharing_a_gpu_revokes_the_grant_from_when_it_was_exclusive():
     assert "old" not in current.device_ids
 
 
+def test_a_gpu_that_is_absent_for_now_keeps_its_grant_within_a_bound():
+    absent = {f"old-{n}": [f"MIG-{n}"] for n in range(grants.MOST_ABSENT + 1)}
+    kept = grants.issue(Grants(absent, CLAIMS), FIRST, ["GPU-a"]).device_ids
+    assert list(kept) == [*list(absent)[1:], grants.digest(FIRST)]
+
+
+def test_an_exclusive_reservation_revokes_the_grants_of_replicas():
+    current = grants.issue(Grants({"old": ["GPU-a::3"]}, CLAIMS), FIRST, ["GPU-a"])
+    assert "old" not in current.device_ids
+
+
 @given(st.lists(st.sets(st.sampled_from(sorted(CLAIMS)), min_size=1), min_size=1))
 def test_no_id_is_ever_in_two_grants(reservations):
     current = issued(*((grants.new_token(), ids) for ids in reservations))

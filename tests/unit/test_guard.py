@@ -57,6 +57,7 @@ def test_an_unknown_engine_is_not_taken_for_docker():
     [
         ({"allow": True, "access": "rwm"}, True),
         ({"allow": True, "type": "a", "major": -1, "minor": -1}, True),
+        ({"allow": True, "type": "a", "major": 1, "minor": 3, "access": "m"}, True),
         ({"allow": True, "type": "c", "minor": 0, "access": "r"}, True),
         ({"allow": True, "type": "c", "major": 195, "access": "mw"}, True),
         ({"allow": True, "type": "c", "major": 226, "access": "rw"}, True),

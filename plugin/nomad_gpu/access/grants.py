@@ -14,6 +14,7 @@ from nomad_gpu.access import GRANT_PREFIX, files
 from nomad_gpu.access.nodes import Claim
 
 FILE = "grants.json"
+MOST_ABSENT = 256
 
 _TOKEN_BYTES = 32
 # These reach NVIDIA's runtime, to which a comma, "all" or a CDI name would mean more GPUs.
@@ -45,10 +46,18 @@ def variable(token: str) -> str:
 def issue(grants: Grants, token: str, device_ids: Collection[str]) -> Grants:
     """Nomad never says that a task has ended, but its booking a device again shows it.
 
-    Grants for IDs that are no longer offered go too, so there are never more grants than IDs.
+    A device that is not offered now may be back in a moment, so its grant stays, within a bound.
     """
-    untouched = grants.claims.keys() - set(device_ids)
-    kept = {key: held for key, held in grants.device_ids.items() if untouched.issuperset(held)}
+    ids, uuids = set(device_ids), set(map(_uuid, device_ids))
+    kept = {
+        key: held
+        for key, held in grants.device_ids.items()
+        # The same ID, or the same GPU from before it was shared, or from when it was.
+        if not any(one in ids or one in uuids or _uuid(one) in ids for one in held)
+    }
+    absent = [key for key, held in kept.items() if not grants.claims.keys() >= set(held)]
+    for oldest in absent[:-MOST_ABSENT]:
+        del kept[oldest]
     return Grants(kept | {digest(token): sorted(device_ids)}, grants.claims)
 
 
@@ -71,6 +80,10 @@ def decode(content: Mapping[str, Any], boot_id: str) -> Grants:
         raise ValueError("its devices are malformed")
     current = devices if content.get("boot_id") == boot_id else {}
     return Grants(device_ids, {key: Claim(*fields) for key, fields in current.items()})
+
+
+def _uuid(device_id: str) -> str:
+    return device_id.partition("::")[0]
 
 
 def _are_ids(value: object) -> bool:

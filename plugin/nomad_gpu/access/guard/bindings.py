@@ -23,13 +23,7 @@ def redeem(
     """What these variables grant to this allocation, and why any of them grants nothing."""
     deadline = time.monotonic() + DISCOVERY_SECONDS
     while True:
-        # Grants are read under the lock, or an old view could drop the binding of a new grant.
-        with _locked(settings.bindings_dir):
-            current = _read_grants(settings.state_dir)
-            before = _read_bindings(settings.bindings_dir)
-            after, device_ids, rejections = bind(tokens, allocation, current, before)
-            if after != before:
-                files.write(settings.bindings_dir, FILE, {"allocations": after})
+        current, device_ids, rejections = _record(tokens, allocation, settings)
         if current.claims.keys() >= set(device_ids):
             return list(dict.fromkeys(current.claims[one] for one in device_ids)), rejections
         if time.monotonic() > deadline:
@@ -38,6 +32,24 @@ def redeem(
                 "`nomad-gpu list` on the node, or run `nomad alloc stop` to get another"
             )
         time.sleep(0.25)
+
+
+def spend(tokens: Mapping[str, str], settings: config.Config) -> None:
+    """Bind to no allocation. Left unbound, a token would work for whoever copied it."""
+    _record(tokens, "nobody", settings)
+
+
+def _record(
+    tokens: Mapping[str, str], allocation: str, settings: config.Config
+) -> tuple[Grants, list[str], list[str]]:
+    # Grants are read under the lock, or an old view could drop the binding of a new grant.
+    with _locked(settings.bindings_dir):
+        current = _read_grants(settings.state_dir)
+        before = _read_bindings(settings.bindings_dir)
+        after, device_ids, rejections = bind(tokens, allocation, current, before)
+        if after != before:
+            files.write(settings.bindings_dir, FILE, {"allocations": after})
+    return current, device_ids, rejections
 
 
 def bind(

@@ -17,6 +17,12 @@ def allocations(mount_sources: Iterable[str]) -> set[str]:
     return {match[1] for source in mount_sources if (match := _NOMAD_MOUNT.search(source))}
 
 
+def folders(mount_sources: Iterable[str]) -> set[str]:
+    """The allocations' folders, each with a closing slash."""
+    matches = filter(None, map(_NOMAD_MOUNT.search, mount_sources))
+    return {match.string[: match.end(1) + 1] for match in matches}
+
+
 def is_docker(bundle: str) -> bool:
     """By the engine's own folder, since an image can bring annotations."""
     return bool(re.search(r"/io\.containerd\.runtime\.[^/]+/moby[^/]*/[^/]+\Z", bundle))

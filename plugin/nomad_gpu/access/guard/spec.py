@@ -60,6 +60,15 @@ class Spec:
     def privileged(self) -> bool:
         return "CAP_SYS_ADMIN" in self._get("process", "capabilities", "bounding")
 
+    @property
+    def can_leave_its_cgroup(self) -> bool:
+        """The cgroup is what denies devices, and the host's tree has others to move to."""
+        own = {one.get("type") for one in self._get("linux", "namespaces") if not one.get("path")}
+        return own.isdisjoint(("cgroup", "user")) and any(
+            mount.get("type") in ("cgroup", "cgroup2") and "ro" not in (mount.get("options") or ())
+            for mount in self._get("mounts")
+        )
+
     def routes(self, mounted_devices: Mapping[str, Number]) -> Iterator[Route]:
         """`mounted_devices` has those mount sources that are character devices."""
         nodes = self._get("linux", "devices")
@@ -72,9 +81,11 @@ class Spec:
             if number := mounted_devices.get(mount.get("source")):
                 yield Route(*number, f"mount of {mount['source']}", mounts, mount)
         rules = self._get("linux", "resources", "devices")
-        for rule in rules:
+        for rule in (rule for rule in rules if rule.get("allow")):
+            if rule.get("type") not in ("b", "c"):  # to runc, everything, whatever else it says
+                yield Route(None, None, "cgroup rule for *:*", rules, rule)
             # Every container may make nodes. That is harmless without the right to open them.
-            if rule.get("allow") and rule.get("type") != "b" and rule.get("access") != "m":
+            elif rule["type"] == "c" and rule.get("access") != "m":
                 major, minor = (_unless_wildcard(rule.get(key)) for key in ("major", "minor"))
                 numbers = ":".join("*" if one is None else str(one) for one in (major, minor))
                 yield Route(major, minor, f"cgroup rule for {numbers}", rules, rule)

@@ -29,6 +29,7 @@ def admit(spec: Spec, allocations: set[str], call: Call, settings: config.Config
         nodes = host.numbers(device_nodes(claims)) if claims else {}
         spec.request_only([claim.uuid for claim in claims])
         if not spec.privileged:
+            _check_confinement(spec)
             routes = _unreserved(spec, {*nodes.values(), *host.drm_numbers(claims)})
             _close(routes, ambiguous=bool(tokens) and len(allocations) > 1)
         spec.add_devices(nodes)
@@ -48,6 +49,24 @@ def _check_privilege(call: Call, settings: config.Config) -> None:
         )
 
 
+def _check_confinement(spec: Spec) -> None:
+    """Two ways to the host that Nomad's drivers leave open to any job."""
+    if spec.can_leave_its_cgroup:
+        raise Error(
+            "the task could leave its cgroup, and so reach every GPU; remove `writable-cgroups` "
+            'or `cgroupns = "host"` from the job'
+        )
+    sources = [os.path.normpath(source) for source in spec.mount_sources]
+    for folder in identity.folders(sources):
+        inside = os.path.realpath(folder) + "/"
+        for source in sources:
+            if source.startswith(folder) and not f"{os.path.realpath(source)}/".startswith(inside):
+                raise Error(
+                    f"the mount of {source} is a link that leads out of the allocation's folder; "
+                    "use a host volume instead"
+                )
+
+
 def _check_settings(settings: config.Config) -> None:
     if settings.problem:
         raise Error(f"correct {config.path()} on this node: {settings.problem}")
@@ -59,13 +78,14 @@ def _claims(
     settings: config.Config,
     warn: Callable[[str], None],
 ) -> list[Claim]:
-    if len(allocations) > 1:
-        warn("the task mounts folders of several allocations, so it gets no GPU; remove the others")
-        return []
     _check_settings(settings)
 
     from nomad_gpu.access.guard import bindings
 
+    if len(allocations) > 1:
+        warn("the task mounts folders of several allocations, so it gets no GPU; remove the others")
+        bindings.spend(tokens, settings)
+        return []
     claims, rejections = bindings.redeem(tokens, min(allocations), settings)
     if rejections:
         warn(f"ignoring {len(rejections)} of the task's GPU grants: {'; '.join(rejections[:3])}")
