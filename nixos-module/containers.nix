@@ -20,6 +20,10 @@ let
   # Each engine's own default, as far as one runtime can serve both.
   runtime = if docker.enable then lib.getExe' pkgs.runc "runc" else lib.getExe' pkgs.crun "crun";
 
+  launcher = pkgs.writeShellScriptBin "nomad-gpu-runtime" (
+    guard.launcher (lib.getExe' cfg.package "nomad-gpu-runtime") runtime
+  );
+
   toml = pkgs.formats.toml { };
 in
 {
@@ -47,6 +51,9 @@ in
           docker.daemon.settings = lib.mkIf docker.enable guard.docker;
           containers.containersConf.settings = lib.mkIf podman.enable guard.podman;
         };
+
+        # It takes the place of the package's own command of that name.
+        environment.systemPackages = [ (lib.hiPrio launcher) ];
 
         environment.etc = {
           "nomad-gpu/runtime.json".text = builtins.toJSON (

@@ -49,6 +49,17 @@ rec {
     # A store path here would restart Docker, and end every container, at each upgrade.
     path = "/run/current-system/sw/bin/nomad-gpu-runtime";
 
+    # What is at that path. Of an engine's calls for a container, only the first needs the guard.
+    # The others are spared Python's start-up.
+    launcher = program: runtime: ''
+      guard=${program}
+      for word; do
+        case $word in create | run | restore) exec "$guard" "$@" ;; esac
+      done
+      [ "$1" = --as-nvidia ] && shift
+      exec ${runtime} "$@"
+    '';
+
     # Without runc, by which a job could go round the guard.
     allowRuntimes = [
       name

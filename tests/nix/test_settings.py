@@ -97,6 +97,24 @@ def test_engines_get_the_lines_that_the_guard_is_tested_with():
     assert f"allow_runtimes = {json.dumps(guard['allowRuntimes'])}" in example("agent.hcl")
 
 
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ("--as-nvidia --root /r create id", "guard --as-nvidia --root /r create id"),
+        ("--as-nvidia --root /r delete id", "runtime --root /r delete id"),
+        ("start id", "runtime start id"),
+    ],
+)
+def test_the_launcher_starts_the_guard_only_for_a_new_container(tmp_path, call, expected):
+    for name in ("guard", "runtime"):
+        (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@"\n')
+        (tmp_path / name).chmod(0o755)
+    launcher = "(import ./nixos-module/render.nix).guard.launcher"
+    script = tools.evaluate(f'{launcher} "{tmp_path}/guard" "{tmp_path}/runtime"')
+    output = subprocess.check_output(["bash", "-c", script, "launcher", *call.split()], text=True)
+    assert output.strip() == expected
+
+
 def test_build_time_check_names_the_option_and_the_mistake():
     def check(config):
         # As in the build, it gets the plugin's code and none of its dependencies.

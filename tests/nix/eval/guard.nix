@@ -55,6 +55,11 @@ in
       path = stablePath;
       runtimeArgs = [ "--as-nvidia" ];
     };
+  "that path is the launcher, for the guard's own runtime" =
+    let
+      launcher = lib.findFirst (p: p.name == "nomad-gpu-runtime") null docker.environment.systemPackages;
+    in
+    launcher.meta.priority < 0 && lib.hasInfix "exec ${(guardConfig docker).runtime} " launcher.text;
   "jobs may name no other" =
     lib.sort lib.lessThan docker.services.nomad.settings.plugin.docker.config.allow_runtimes
     == lib.attrNames (daemon docker).runtimes;
