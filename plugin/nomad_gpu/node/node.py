@@ -60,7 +60,7 @@ class Node:
         self.changed = Signal()  # in anything that Nomad is told by Fingerprint
         self.sampled = Signal()
         self._orders = Signal()
-        self._published: tuple[tuple[Group, ...], Inventory] | None = None
+        self._published: tuple[Group, ...] | None = None
         self._refreshed = 0
 
     @property
@@ -197,8 +197,8 @@ class Node:
     def _publish(self) -> None:
         state, before = self.state, self.reasons
         self.reasons = state.reasons()
-        if self.reasons != before or self._published != (state.groups, state.inventory):
-            self._published = state.groups, state.inventory
+        if self.reasons != before or self._published is not state.groups:  # new with each scan
+            self._published = state.groups
             self.changed.notify()
             self._log_changes(before)
         if self.settings.enabled:  # otherwise nothing was loaded, and saving would erase it

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from enum import IntEnum
+from functools import cache
 from typing import Any
 
 import pynvml
@@ -66,14 +67,13 @@ class Caller:
 
     def call(self, name: str, *arguments: Any) -> Any:
         """The result of a pynvml function. Text comes back as bytes."""
-        function = getattr(pynvml, name, None)
+        function = _function(name)
         if function is None or self._avoided(self._slot, name):
             raise self._failure(name, Code.FUNCTION_NOT_FOUND)
         self.code = 0
         self._board.enter(self._slot, name)
         try:
-            # The wrapper would decode text strictly, and raise on what drivers really return.
-            return getattr(function, "__wrapped__", function)(*arguments)
+            return function(*arguments)
         except pynvml.NVMLError as error:
             raise self._failure(name, error.value) from None
         finally:
@@ -103,3 +103,10 @@ class Caller:
         self.code = code
         self.codes.add(code)
         return NvmlError(name, code)
+
+
+@cache
+def _function(name: str) -> Any:
+    """Unwrapped: the wrapper decodes text strictly, and raises on what drivers really return."""
+    function = getattr(pynvml, name, None)
+    return getattr(function, "__wrapped__", function)

@@ -1,6 +1,7 @@
 """The queries made on every sample. They are most of the plugin's cost: count before adding."""
 
 import ctypes
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,9 @@ Handle = Any
 _TEMPERATURE_GPU = 0
 # Volatile corrected errors in L1, L2 and memory; then the fields of `Vitals`, in its order.
 _FIELDS = (7, 9, 11, 230, 144, 145, 31, 4)
-_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
+# An entry's type, return code and value. Reading them through pynvml takes a fifth of a sample.
+_ENTRY = struct.Struct("=24xII8s")
+_INTEGER_TYPES = {kind: struct.Struct(f"={code}") for kind, code in enumerate("IQQqiH", 1)}
 
 
 def gpu(
@@ -81,12 +84,11 @@ def fields(nvml: Caller, handle: Handle, ids: Sequence[int]) -> list[int | None]
     if entries is None:
         return [None] * len(ids)
     values: list[int | None] = []
-    for entry in entries:
-        code, kind = entry.nvmlReturn, entry.valueType
+    for kind, code, union in _ENTRY.iter_unpack(bytes(entries)):
         if code:
             nvml.codes.add(code)
-        readable = not code and 0 < kind < len(_VALUE_MEMBERS)  # none of ours is a double
-        values.append(_amount(getattr(entry.value, _VALUE_MEMBERS[kind])) if readable else None)
+        member = None if code else _INTEGER_TYPES.get(kind)
+        values.append(_amount(member.unpack_from(union)[0]) if member else None)
     return values
 
 
