@@ -12,6 +12,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import grpc
+
 from ci.bench import usage
 from nomad_gpu import executables
 from nomad_gpu.nomad.main import COOKIE, COOKIE_VARIABLE
@@ -19,7 +21,7 @@ from nomad_gpu.sim import profile
 from nomad_gpu.sim.machine import Machine
 from nomad_gpu.sim.sandbox import Sandbox
 from nomad_gpu.sim.spec import Slice
-from tests.support.plugin import Plugin
+from tests.support.plugin import Plugin, Stream
 from tests.support.waiting import until
 
 BARE_SERVER = """
@@ -58,37 +60,63 @@ def pids(plugin: Any) -> list[int]:
     return [plugin.process.pid, *(worker.pid for worker in plugin.workers)]
 
 
-def minute(plugin: Any, seconds: int) -> tuple[float, int]:
+def minute(machine: Machine, family: list[int], seconds: int) -> tuple[float, int]:
     """CPU seconds and NVML calls in a minute, while the GPUs' load keeps changing."""
     time.sleep(2.5)
-    family = pids(plugin)
-    cpu, calls = usage.cpu_seconds(family), plugin.machine.calls().total()
+    cpu, calls = usage.cpu_seconds(family), machine.calls().total()
     started = time.monotonic()
     for second in range(seconds):
-        with plugin.machine.edit() as spec:
+        with machine.edit() as spec:
             for gpu in spec.gpus:
                 gpu.power_w, gpu.gpu_percent, gpu.memory_percent = (second % 100,) * 3
                 gpu.temperature_c = gpu.memory_used_mib = second
         time.sleep(max(started + second + 1 - time.monotonic(), 0))
     scale = 60 / (time.monotonic() - started)
-    calls = plugin.machine.calls().total() - calls
+    calls = machine.calls().total() - calls
     return (usage.cpu_seconds(family) - cpu) * scale, round(calls * scale)
 
 
 def steady(seconds: int) -> None:
     with running() as plugin:
-        cpu, calls = minute(plugin, seconds)
+        cpu, calls = minute(plugin.machine, pids(plugin), seconds)
         show("NVML calls per GPU per second", calls / 8 / 60, "", 9)
         show("CPU per minute, instant NVML", cpu, "s", 0.2)
         show("Memory (PSS), as if alone", usage.memory_mib(pids(plugin)), "MiB", 50)
         show("Memory (PSS), beside this benchmark", usage.pss_mib(pids(plugin)), "MiB", 50)
         plugin.machine.fault(burn=0.0001)
-        show("CPU per minute, 0.1 ms a call", minute(plugin, seconds)[0], "s", 0.65)
+        show(
+            "CPU per minute, 0.1 ms a call",
+            minute(plugin.machine, pids(plugin), seconds)[0],
+            "s",
+            0.65,
+        )
         plugin.cli("release")
-        show("NVML calls while released", minute(plugin, 3)[1], "", 0)
+        show("NVML calls while released", minute(plugin.machine, [], 3)[1], "", 0)
     with running(enabled=False) as plugin:
         time.sleep(3)
         show("NVML calls while disabled", plugin.machine.calls().total(), "", 0)
+
+
+def floor(seconds: int) -> None:
+    """What the two libraries cost with none of our code, under the same changing load."""
+    with running() as plugin:
+        message, machine = plugin.stats.get().SerializeToString(), plugin.machine
+        plugin.shut_down()
+        address = f"unix:{machine.folder}/floor"
+        command = [sys.executable, str(Path(__file__).with_name("floor.py"))]
+        with (
+            subprocess.Popen([*command, "nvml"], env=plugin.environment) as nvml,
+            subprocess.Popen([*command, "grpc", address, message.hex()]) as server,
+            grpc.insecure_channel(address) as channel,
+        ):
+            try:
+                stats: Any = channel.unary_stream("/floor/Stats")
+                Stream(stats(b"", wait_for_ready=True), check=len)
+                cpu, _ = minute(machine, [nvml.pid, server.pid], seconds)
+            finally:
+                nvml.kill()
+                server.kill()
+        show("CPU per minute, bare grpcio and pynvml", cpu, "s")
 
 
 def launch(_: int) -> None:
@@ -144,7 +172,7 @@ def growth(seconds: int) -> None:
     )
     for slices, replicas in ((7, 1), (28, 1), (56, 1), (56, 5), (56, 10)):
         with running(slices, replicas=replicas) as plugin:
-            cpu, calls = minute(plugin, max(seconds // 3, 3))
+            cpu, calls = minute(plugin.machine, pids(plugin), max(seconds // 3, 3))
             count, memory = len(plugin.ids), usage.memory_mib(pids(plugin))
             each = cpu * 1000 / count
             print(f"{slices:8}{count:9}{calls / 60:9.0f}{cpu:11.2f}{each:11.1f}{memory:7.1f}")
@@ -158,7 +186,7 @@ def show(name: str, value: float, unit: str, target: float | None = None) -> Non
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (steady, launch, latency, growth)}
+    parts = {part.__name__: part for part in (steady, floor, launch, latency, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--seconds", type=int, default=60, help="of each CPU measurement")

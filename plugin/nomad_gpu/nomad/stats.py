@@ -63,7 +63,8 @@ class _Entry:
 class Messages:
     """Makes one stream's messages. Each is valid until the next is made."""
 
-    # Protobuf frees what a message once held only with the message itself.
+    # Protobuf frees what a message once held only with the message itself, and every replica is
+    # a fresh copy each time.
     _USES = 50
 
     def __init__(self, state: State) -> None:
@@ -74,7 +75,7 @@ class Messages:
         self._uses = 0
 
     def next(self) -> pb.StatsResponse:
-        self._uses += 1
+        self._uses += max((group.replicas for group in self._groups), default=1)
         if self._groups is not self._state.groups or self._uses > self._USES:
             self._rebuild()
         now, wall = time.monotonic(), time.time()
