@@ -120,7 +120,9 @@ def test_no_gpu_is_gained_by_asking(new_node):
         link = Path(own.removeprefix("--volume=").partition(":")[0])
         link.rmdir()
         link.symlink_to(target.removeprefix("--volume=").partition(":")[0])
-    assert node.report(*thief, *grants).opens == set()
+    refused = node.run(*thief, *grants)
+    assert refused.returncode
+    assert "leads out of the allocation's folder" in refused.stderr
 
     node.plugin.restart()
     node.reserve(other)
