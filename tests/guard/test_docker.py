@@ -6,6 +6,7 @@ import uuid
 import pytest
 from msgspec.structs import replace
 
+from nomad_gpu.node.allocations import allocation_of
 from tests.guard import engines
 from tests.guard.engines import CUDA_IMAGE, IMAGE
 from tests.guard.host import Host, grants_in
@@ -285,3 +286,13 @@ def test_twenty_tasks_starting_at_once_each_get_their_own(new_cluster, simulate)
     assert sorted(bindings["allocations"].values()) == sorted(
         a["ID"] for a in agent.allocations(job)
     )
+
+
+def test_a_containers_process_is_traced_to_its_allocation(new_cluster):
+    cluster = new_cluster("rtx2080")
+    # The variable lies, so that only the cgroup and the mounts can tell.
+    job = cluster.submit(1, stay=True, task=env({"NOMAD_ALLOC_ID": uuid.uuid4()}))
+    cluster.report(job)
+    (container,) = json.loads(cluster.docker.api("GET", "containers/json"))
+    details = json.loads(cluster.docker.api("GET", f"containers/{container['Id']}/json"))
+    assert allocation_of(details["State"]["Pid"]) == cluster.allocation(job)["ID"]

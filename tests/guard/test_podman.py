@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import nomad_gpu
+from nomad_gpu.node.allocations import allocation_of
 from tests.guard import engines
 from tests.guard.engines import CUDA_IMAGE, IMAGE
 from tests.guard.host import COMMON, Host
@@ -120,9 +121,7 @@ def test_no_gpu_is_gained_by_asking(new_node):
         link = Path(own.removeprefix("--volume=").partition(":")[0])
         link.rmdir()
         link.symlink_to(target.removeprefix("--volume=").partition(":")[0])
-    refused = node.run(*thief, *grants)
-    assert refused.returncode
-    assert "leads out of the allocation's folder" in refused.stderr
+    assert "leads out of the allocation's folder" in node.refusal(*thief, *grants)
 
     node.plugin.restart()
     node.reserve(other)
@@ -218,3 +217,14 @@ def test_rootless_containers_run_as_before(new_node, new_folder, cleanup):
     assert "NVIDIA_VISIBLE_DEVICES=all" in outside.stdout, outside.stderr
     assert "NVIDIA_VISIBLE_DEVICES=void" in run(*node.allocation()).stdout
     assert "so GPU tasks are refused" in run(*node.allocation(), *grant).stderr
+
+
+def test_a_containers_process_is_traced_to_its_allocation(new_node):
+    node = new_node("rtx2080")
+    mounts = node.allocation()
+    container = node.podman.run("--detach", *mounts, IMAGE, "sleep", "60").stdout.strip()
+    try:
+        pid = node.podman.call("inspect", "--format={{.State.Pid}}", container).stdout
+        assert f"/{allocation_of(int(pid))}/alloc:" in mounts[0]
+    finally:
+        node.podman.call("rm", "--force", "--time=0", container)
