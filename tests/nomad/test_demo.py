@@ -125,6 +125,15 @@ def test_sim_shows_the_drivers_files_to_the_command_alone():
     assert "nomad-gpu-sim" not in Path("/proc/self/mountinfo").read_text()
 
 
+def test_a_sandbox_hides_a_missing_folder_without_making_it(new_folder, sandbox_for):
+    parent, sandbox = new_folder(), sandbox_for(None, files=True)
+    (parent / "kept").write_text("the host's")
+    sandbox.hide(parent / "missing")
+    sandbox.run((parent / "missing/file").touch)
+    assert sandbox.run((parent / "kept").read_text) == "the host's"
+    assert [path.name for path in parent.iterdir()] == ["kept"]
+
+
 def test_sim_explains_its_failures():
     assert "rtx2080" in cli("sim", "rtx9999", "--", "true").stderr
     assert "cannot run 'nonesuch'" in cli("sim", "gb10", "--", "nonesuch").stderr

@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from nomad_gpu.errors import Error
@@ -40,6 +41,9 @@ def run(arguments: argparse.Namespace) -> int:
         machine = Machine.create(arguments.dir or Path(scratch), spec, arguments.driver_file)
         with Sandbox(machine) as sandbox:
             if sandbox.private:
+                # With no folder to cover, what the command made in /var/lib would be lost.
+                with suppress(OSError):
+                    DEFAULT_STATE_DIR.mkdir(mode=0o700)
                 # A real plugin on this host must never remember simulated GPUs.
                 sandbox.hide(DEFAULT_STATE_DIR)
             else:

@@ -10,9 +10,9 @@ import os
 import socket
 import stat
 import struct
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import ParamSpec, Self, TypeVar
 
@@ -57,11 +57,13 @@ class Sandbox:
         return self._thread.submit(function, *args, **kwargs).result()
 
     def hide(self, folder: Path) -> None:
-        """Cover a folder of the host with an empty one. A missing one is made, to mount on."""
-        with suppress(OSError):
-            folder.mkdir(mode=0o700)
-        if self.private and folder.is_dir():
-            self.run(_mount, "tmpfs", folder, "tmpfs", 0, "mode=755")
+        """Have an empty folder here. If the host has none, new names beside it are private too."""
+        if not self.private:
+            return
+        if not self.run(folder.is_dir):
+            self.run(_shadow, folder.parent)
+            self.run(folder.mkdir)
+        self.run(_mount, "tmpfs", folder, "tmpfs", 0, "mode=755")
 
     def unmount(self, folder: Path) -> None:
         """Do without one of the host's mounts, and those below it."""
@@ -87,13 +89,7 @@ class Sandbox:
         for name in (driver_files.PROC, driver_files.SYSFS):
             if Path("/", name).is_dir():
                 _mount(machine.folder / name, Path("/", name), None, _MS_BIND)
-        dev = machine.folder / "dev"
-        dev.mkdir(exist_ok=True)
-        _mount("tmpfs", dev, "tmpfs", 0, "mode=755")
-        for entry in Path("/dev").iterdir():
-            if not entry.name.startswith(_DRIVER_NODES):
-                _mirror(entry, dev / entry.name)
-        _mount(dev, "/dev", None, _MS_MOVE)
+        _shadow(Path("/dev"), without=_DRIVER_NODES)
 
     def _update_nodes(self) -> None:
         assert self.machine
@@ -109,6 +105,20 @@ def _harmless_major() -> int:
     """NVIDIA's own number, unless a node with it would open one of the host's real GPUs."""
     taken = f"{driver_files.NVIDIA_MAJOR} nvidia" in Path("/proc/devices").read_text()
     return driver_files.SPARE_MAJOR if taken else driver_files.NVIDIA_MAJOR
+
+
+def _shadow(folder: Path, without: tuple[str, ...] = ()) -> None:
+    """Cover a folder with a private one, whose entries lead to the host's."""
+    copy = Path(tempfile.mkdtemp())
+    try:
+        _mount("tmpfs", copy, "tmpfs", 0, "mode=755")
+        for entry in folder.iterdir():
+            if not entry.name.startswith(without):
+                _mirror(entry, copy / entry.name)
+        _mount(copy, folder, None, _MS_MOVE)
+    finally:
+        _libc.umount2(bytes(copy), _MNT_DETACH)
+        copy.rmdir()  # never with its contents, which would be the host's
 
 
 def _mirror(original: Path, copy: Path) -> None:
