@@ -70,6 +70,15 @@ def test_a_gpu_that_answers_only_its_identity_is_served(new_plugin, code):
     assert plugin.readings(machine.uuids[5])["Temperature"] == "N/A"
 
 
+def test_a_gpu_without_events_is_named_once_and_still_polled(new_plugin):
+    plugin = new_plugin("nvlink-pairs-4")
+    plugin.machine.set(2, events=False)
+    plugin.start(fingerprint_period="100ms").machine.set(2, power_limit_w=100, remap_failed=True)
+    until(lambda: plugin.unhealthy and plugin.attributes()["power"] == (100, "W"))
+    (line,) = plugin.logged("Xids go unseen")
+    assert [line["gpu"]] == list(plugin.unhealthy) == [plugin.machine.uuids[2]]
+
+
 def test_a_name_stays_text(new_plugin):
     plugin = new_plugin("rtx2080")
     plugin.machine.set(0, name='[red]${a} "x" %s/\\')

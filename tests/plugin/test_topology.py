@@ -71,6 +71,13 @@ def test_an_unreadable_link_is_logged_once_and_not_close(new_plugin):
     assert plugin.cli("topology").stdout.splitlines()[3].split()[1:4] == ["?", "?", "X"]
 
 
+def test_a_gpu_is_not_blamed_for_a_lost_peer(new_plugin):
+    plugin = new_plugin("dual-socket-8")
+    plugin.machine.fault(PAIRWISE, gpu=3, error=answers.GPU_IS_LOST)
+    assert plugin.start().healthy == set(plugin.machine.uuids)
+    assert plugin.machine.calls(3)[PAIRWISE]
+
+
 def test_island_groups_hold_still(new_plugin):
     plugin = new_plugin("dgx-1").start(group_by="island")
 

@@ -1,10 +1,12 @@
 """The rules by which grants are issued, read and bound."""
 
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nomad_gpu.access import grants
+from nomad_gpu.access import files, grants
 from nomad_gpu.access.grants import Grants
 from nomad_gpu.access.guard.bindings import bind
 from nomad_gpu.access.nodes import Claim
@@ -103,3 +105,14 @@ def test_a_reboot_keeps_the_grants_and_forgets_the_numbers(uuid):
 def test_a_malformed_file_is_rejected(content):
     with pytest.raises(ValueError, match="malformed"):
         grants.decode(content, "now")
+
+
+def test_format_1_keeps_its_grants_and_their_owners(monkeypatch):
+    """The files are as the first release wrote them, and must never be changed."""
+    monkeypatch.setattr(grants, "_boot_id", lambda: "first")
+    old = str(Path(__file__).with_name("state-format-1"))
+    current, owners = grants.load(old), files.read(old, "bindings.json")["allocations"]
+    assert current.claims == CLAIMS | {"MIG-d": Claim("MIG-d", 3, 2, 0)}
+    tokens = {"A": FIRST, "B": SECOND}
+    assert bind(tokens, "owner", current, owners)[1] == ["GPU-a", "GPU-b", "GPU-c::1", "MIG-d"]
+    assert bind(tokens, "another", current, owners)[1] == ["GPU-c::1", "MIG-d"]
