@@ -88,8 +88,8 @@ class Node:
     def driver_is_loaded(self):
         return self.host.file(f"/sys/module/{self.modules[-1]}").exists
 
-    def run_job(self, driver, script, *, gpu=True, **config):
-        """Runs a shell script on this node, and returns the finished allocation."""
+    def start_job(self, driver, script, *, gpu=True, **config):
+        """Submits a shell script for this node, and returns the job's name."""
         status = self.wait_for_gpus()
         name = f"nomad-gpu-test-{uuid.uuid4().hex[:8]}"
         config |= {"command": "/bin/sh", "args": ["-c", script]}
@@ -115,14 +115,22 @@ class Node:
         }
         self._request("jobs", "POST", {"Job": job})
         self._jobs.append(name)
+        return name
 
-        def finished():
+    def run_job(self, driver, script, **options):
+        """As `start_job`, but returns the finished allocation."""
+        return self.allocation(self.start_job(driver, script, **options), "complete", "failed")
+
+    def allocation(self, name, *statuses):
+        """The job's, once it has one of these statuses."""
+
+        def reached():
             (allocation,) = self._api(f"job/{name}/allocations") or [None]
-            assert allocation, f"the job is not placed; is the {driver} driver healthy?"
-            assert allocation["ClientStatus"] in ("complete", "failed"), allocation["TaskStates"]
+            assert allocation, "the job is not placed; is its task driver healthy?"
+            assert allocation["ClientStatus"] in statuses, allocation["TaskStates"]
             return self._api(f"allocation/{allocation['ID']}")
 
-        return self.until(finished, "the job to end")
+        return self.until(reached, f"the job to be {' or '.join(statuses)}")
 
     def output(self, allocation):
         assert allocation["ClientStatus"] == "complete", allocation["TaskStates"]

@@ -64,12 +64,21 @@ def switch_to(guest, files, build):
             cd "$(mktemp -d)"
             chmod 755 .
             mkdir bin
-            for name in sh ls; do cp /usr/bin/busybox bin/$name; done
+            for name in sh ls env sleep; do cp /usr/bin/busybox bin/$name; done
             tar -c . | docker import - {IMAGE}
         """)
     guest.write("/etc/nomad.json", json.dumps(files["agent"]))
     guest.write("/etc/systemd/system/nomad.service", _unit(files["service"], build))
     guest.run("systemctl enable --now nomad")
+
+
+def set_gpu(guest, **values):
+    """Changes keys of the simulated GPU."""
+    script = (
+        "from pathlib import Path\nfrom nomad_gpu.sim.machine import Machine\n"
+        f"Machine(Path('/dev/shm/simulated-gpu')).set(0, **{values!r})"
+    )
+    guest.run(f"PYTHONPATH={':'.join(_LIBRARIES)} python3 -", script)
 
 
 def _unit(service, build):

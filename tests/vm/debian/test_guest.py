@@ -1,20 +1,26 @@
 """tests/host against a Debian guest: a real kernel, systemd, Docker and Nomad, but not NixOS."""
 
+import json
 import platform
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import testinfra
 
 from nomad_gpu.sim import library, nomad_binary
+from tests.host.node import Node
 from tests.nix import project, tools
 from tests.support.prerequisites import need, need_command, need_root, obtain
 from tests.vm.debian import guest as qemu
 from tests.vm.debian import install
 
 pytestmark = pytest.mark.timeout(1500)
+
+STATE_DIR = "/var/lib/nomad-gpu"
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +57,27 @@ def host_suite(guest, *options):
     assert not failed, guest.run("journalctl --no-pager -n 100 -u nomad -u docker")
 
 
+def check_that_list_names_the_allocation(guest, driver):
+    """Here, since the guest has cgroup v2 and the machine that runs the other tests may not."""
+    assert guest.run("stat -f -c %T /sys/fs/cgroup") == "cgroup2fs\n"
+    options = SimpleNamespace(
+        kernel_modules="", image=install.IMAGE, patience=qemu.PATIENCE, state_dir=STATE_DIR
+    )
+    node = Node(testinfra.get_host("ssh://guest", ssh_config=str(guest.ssh_config)), options)
+    # With no variables, only the cgroup and the mounts can tell whose the process is.
+    allocation = node.allocation(node.start_job(driver, "env -i sleep 987"), "running")
+    sleepers = "pgrep -x -f 'sleep 987' || true"
+    pid = node.until(lambda: guest.run(sleepers).strip(), "the task")
+    install.set_gpu(guest, processes=[{"pid": int(pid), "memory_mib": 3}])
+    used = node.until(
+        lambda: json.loads(node.nomad_gpu("list", "--json"))["gpus"][0]["allocations"], "a process"
+    )
+    assert used == [{"id": allocation["ID"], "memory_bytes": 3 * 2**20}]
+    install.set_gpu(guest, processes=[])
+    node.clean_up()
+    node.until(lambda: not guest.run(sleepers), "the task to end")
+
+
 def agent_uid(guest):
     return int(guest.run("ps -o uid= -p $(systemctl show --value -p MainPID nomad)"))
 
@@ -59,12 +86,14 @@ def test_unprivileged_agent_with_docker_and_the_guard(guest):
     switch_to(guest, dropPrivileges=True, guarded=True)
     host_suite(guest, "--drivers=docker", "--guarded")
     assert agent_uid(guest) != 0
+    check_that_list_names_the_allocation(guest, "docker")
 
 
 def test_root_agent(guest):
     switch_to(guest, dropPrivileges=False, guarded=False)
     host_suite(guest, "--drivers=raw_exec")
     assert agent_uid(guest) == 0
+    check_that_list_names_the_allocation(guest, "raw_exec")
 
 
 def test_disabled(guest):
