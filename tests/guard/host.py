@@ -23,9 +23,9 @@ class Report(NamedTuple):
 
 
 class Host:
-    def __init__(self, sandbox, folder, state_dir):
+    def __init__(self, sandbox, folder, state_dir, runtime="runc"):
         need_root()
-        need_command("runc")
+        need_command(runtime)
         need_command("busybox")
         self.sandbox, self.folder, self.machine = sandbox, folder, sandbox.machine
         engines.set_up(sandbox)
@@ -37,12 +37,15 @@ class Host:
         for name in driver_files.device_nodes(self.machine.spec, driver_files.NVIDIA_MAJOR):
             self.watch(f"/dev/{name}")
         need(len(self.paths) > 1, "the right to make device nodes")
-        self.toolkit = self._install_toolkit()
+        self.toolkit = self._install_toolkit(runtime)
         self.settings = {
             "state_dir": state_dir,
             "bindings_dir": folder / "bindings",
             "nvidia_runtime": self.toolkit,
         }
+        if runtime == "crun":
+            self.settings["runtime"] = runtime
+            sandbox.unmount(Path("/sys/fs/cgroup/unified"))  # it refuses v1 and v2 together
         self.configure()
         self.syslog = []
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
@@ -82,11 +85,12 @@ class Host:
             dict(value.split("=", 1) for kind, value in lines if kind == "env"),
         )
 
-    def _install_toolkit(self):
+    def _install_toolkit(self, runtime):
         table, program = self.folder / "minors.json", self.folder / "toolkit"
         table.write_text(json.dumps(self.minors))
         script = Path(__file__).with_name("toolkit_stand_in.py")
-        program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -IS "{script}" "{table}" "$@"\n')
+        command = f'"{sys.executable}" -IS "{script}" "{table}" {runtime}'
+        program.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         program.chmod(0o755)
         return program
 

@@ -87,10 +87,10 @@ class Node:
 
 @pytest.fixture
 def new_node(cleanup, new_plugin, new_folder):
-    def start(profile, **settings):
+    def start(profile, runtime="runc", **settings):
         need_command("podman")
         plugin = new_plugin(profile, files=True)
-        host = Host(plugin.sandbox, new_folder(), plugin.state_dir)
+        host = Host(plugin.sandbox, new_folder(), plugin.state_dir, runtime)
         cleanup.callback(host.close)
         plugin.start(access="guarded", **settings)
         podman = engines.Podman(plugin.sandbox, host.folder, engines.example("containers.conf"))
@@ -99,8 +99,9 @@ def new_node(cleanup, new_plugin, new_folder):
     return start
 
 
-def test_no_gpu_is_gained_by_asking(new_node):
-    node = new_node("nvlink-pairs-4")
+@pytest.mark.parametrize("runtime", ["runc", "crun"])
+def test_no_gpu_is_gained_by_asking(new_node, runtime):
+    node = new_node("nvlink-pairs-4", runtime)
     host, (mine, other, *_) = node.host, node.host.machine.uuids
     for way in WAYS_TO_ASK:
         unguarded = node.report(f"--runtime={host.toolkit}", *node.allocation(), way)
@@ -128,8 +129,9 @@ def test_no_gpu_is_gained_by_asking(new_node):
     assert node.report(*owner, *grants).opens == host.nodes_for(mine)
 
 
-def test_other_routes_to_a_device_are_refused(new_node):
-    node = new_node("nvlink-pairs-4")
+@pytest.mark.parametrize("runtime", ["runc", "crun"])
+def test_other_routes_to_a_device_are_refused(new_node, runtime):
+    node = new_node("nvlink-pairs-4", runtime)
     host, (mine, theirs, *_) = node.host, node.host.machine.spec.gpus
     node.add_cdi_names()
     my_render, their_render = node.add_render_node(mine), node.add_render_node(theirs)
@@ -217,6 +219,19 @@ def test_rootless_containers_run_as_before(new_node, new_folder, cleanup):
     assert "NVIDIA_VISIBLE_DEVICES=all" in outside.stdout, outside.stderr
     assert "NVIDIA_VISIBLE_DEVICES=void" in run(*node.allocation()).stdout
     assert "so GPU tasks are refused" in run(*node.allocation(), *grant).stderr
+
+
+@pytest.mark.parametrize("runtime", ["runc", "crun"])
+def test_a_container_is_run_by_the_chosen_runtime(new_node, runtime):
+    node = new_node("rtx2080", runtime)
+    task = [*node.allocation(), *node.reserve(*node.plugin.ids)]
+    for options in ([], task):  # directly, and through NVIDIA's runtime
+        container = node.podman.run("--detach", *options, IMAGE, "sleep", "60").stdout.strip()
+        try:
+            assert node.host.sandbox.run(Path("/run", runtime, container).is_dir)
+            assert node.podman.call("exec", container, "true").returncode == 0
+        finally:
+            assert node.podman.call("rm", "--force", "--time=0", container).returncode == 0
 
 
 def test_a_containers_process_is_traced_to_its_allocation(new_node):

@@ -1,6 +1,6 @@
 """Stands in for NVIDIA's runtime: it gives a container whichever GPUs it asks for, in any way.
 
-Arguments: a JSON file of minor numbers by UUID, then those for runc.
+Arguments: a JSON file of minor numbers by UUID, the low-level runtime, then those for that.
 """
 
 import json
@@ -38,10 +38,10 @@ def inject(spec, minors):
 
 
 if __name__ == "__main__":
-    _, table, *arguments = sys.argv
+    _, table, runtime, *arguments = sys.argv
     if "create" in arguments:
         config = Path(arguments[arguments.index("--bundle") + 1], "config.json")
         document = json.loads(config.read_text())
         inject(document, json.loads(Path(table).read_text()))
         config.write_text(json.dumps(document))
-    os.execvp("runc", ["runc", *arguments])
+    os.execvp(runtime, [runtime, *arguments])
