@@ -35,7 +35,9 @@ mkShell {
 
   # The working tree's code, under the names that Nomad and the tests look for.
   shellHook = ''
-    export PYTHONPATH=$PWD/plugin PATH=$PWD/build/bin:$PATH
-    python ${./write_launchers.py} pyproject.toml build/bin
+    root=$(git rev-parse --show-toplevel 2>/dev/null || pwd)
+    export PYTHONPATH=$root/plugin PATH=$root/build/bin:$PATH
+    python ${./write_launchers.py} "$root/pyproject.toml" "$root/build/bin"
+    unset root
   '';
 }

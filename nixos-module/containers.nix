@@ -39,6 +39,12 @@ in
         };
       })
 
+      # nixpkgs has the engines require this unit. Then every container ends when it restarts, as it
+      # does for a new or reloaded driver, and the engine may stay down when it fails.
+      (lib.mkIf toolkit.enable {
+        systemd.services.nvidia-container-toolkit-cdi-generator.requiredBy = lib.mkForce [ ];
+      })
+
       (lib.mkIf cfg.guard.enable {
         services.nomad = {
           nvidia.settings.access = lib.mkDefault "guarded";
@@ -49,7 +55,19 @@ in
 
         virtualisation = {
           docker.daemon.settings = lib.mkIf docker.enable guard.docker;
-          containers.containersConf.settings = lib.mkIf podman.enable guard.podman;
+          containers.containersConf.settings = lib.mkIf podman.enable (
+            lib.mkMerge [
+              guard.podman
+              # Podman tells by a runtime's name whether it can do `--cgroups=disabled`.
+              (lib.mkIf (!docker.enable) {
+                engine.runtime_supports_nocgroup = [
+                  "crun"
+                  "krun"
+                  guard.name
+                ];
+              })
+            ]
+          );
         };
 
         # It takes the place of the package's own command of that name.
@@ -72,6 +90,16 @@ in
                 nvidia-container-runtime.runtimes = [ runtime ];
               }
             );
+          };
+        };
+      })
+
+      # A container keeps its runtime's name, so those made under the guard need it to start again.
+      (lib.mkIf (!cfg.guard.enable) {
+        virtualisation = {
+          docker.daemon.settings = lib.mkIf docker.enable { runtimes.${guard.name}.path = runtime; };
+          containers.containersConf.settings = lib.mkIf podman.enable {
+            engine.runtimes.${guard.name} = [ runtime ];
           };
         };
       })

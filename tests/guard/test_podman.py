@@ -243,3 +243,23 @@ def test_a_containers_process_is_traced_to_its_allocation(new_node):
         assert f"/{allocation_of(int(pid))}/alloc:" in mounts[0]
     finally:
         node.podman.call("rm", "--force", "--time=0", container)
+
+
+def test_crun_behind_the_guard_can_do_without_cgroups(new_node):
+    node = new_node("rtx2080", "crun")
+    run = ("--cgroups=disabled", IMAGE, "true")
+    assert "NoCgroups" in node.podman.run(*run).stderr
+    line = 'runtime_supports_nocgroup = ["crun", "nomad-gpu"]'
+    settings = engines.example("containers.conf").replace("[engine]", f"[engine]\n{line}")
+    (node.host.folder / "containers.conf").write_text(settings)
+    assert node.podman.run(*run).returncode == 0
+
+
+def test_a_container_outlives_the_guard_while_its_name_is_kept(new_node):
+    node = new_node("rtx2080")
+    podman, file = node.podman, node.host.folder / "containers.conf"
+    podman.run("--rm=false", "--name=old", IMAGE, "true")
+    file.write_text("")
+    assert podman.call("start", "--attach", "old").returncode
+    file.write_text(f'[engine.runtimes]\nnomad-gpu = ["{shutil.which("runc")}"]')
+    assert podman.call("start", "--attach", "old").returncode == 0

@@ -35,8 +35,17 @@ let
       nvidia.guard.privileged = "allow";
     };
   };
+  podmanUnguarded = gpuNode {
+    virtualisation.podman.enable = true;
+    services.nomad = {
+      enableDocker = false;
+      nvidia.guard.enable = false;
+    };
+  };
 
   stablePath = "/run/current-system/sw/bin/nomad-gpu-runtime";
+  generator = "nvidia-container-toolkit-cdi-generator";
+  engine = config: config.virtualisation.containers.containersConf.settings.engine;
   daemon = config: config.virtualisation.docker.daemon.settings;
   unit = name: config: config.systemd.units."${name}.service".text;
   same = name: unit name docker == unit name upgraded;
@@ -78,15 +87,28 @@ in
 
   "a new package changes nomad.service" = !same "nomad";
   "but not docker.service" = same "docker";
-  "nor the unit that Docker requires" = same "nvidia-container-toolkit-cdi-generator";
+  "nor the CDI generator" = same generator;
+  "which starts at boot, but takes no engine down with it" =
+    lib.all
+      (
+        config:
+        config.systemd.services.${generator}.requiredBy == [ ]
+        && config.systemd.services.${generator}.wantedBy == [ "multi-user.target" ]
+      )
+      [
+        docker
+        podman
+        unguarded
+      ];
+  "with no driver, there is no such unit" = !((node { }).systemd.services ? ${generator});
 
   "with Podman alone, it evaluates" = evaluates podman;
   "the guard is Podman's runtime" =
-    let
-      inherit (podman.virtualisation.containers.containersConf.settings) engine;
-    in
-    engine.runtimes.${engine.runtime} == [ stablePath ] && (pluginConfig podman).access == "guarded";
+    (engine podman).runtimes.${(engine podman).runtime} == [ stablePath ]
+    && (pluginConfig podman).access == "guarded";
   "Podman keeps crun" = lib.hasSuffix "/crun" (guardConfig podman).runtime;
+  "and what only crun can do" =
+    lib.elem (engine podman).runtime (engine podman).runtime_supports_nocgroup;
   "privileged is passed on only if set" =
     (guardConfig podman).privileged == "allow" && !(guardConfig docker ? privileged);
 
@@ -94,7 +116,10 @@ in
   "opted out, Docker has NVIDIA's runtime for Nomad to ask for" =
     (pluginConfig unguarded).access == "toolkit"
     && lib.hasSuffix "/nvidia-container-runtime.cdi" (daemon unguarded).runtimes.nvidia.path;
-  "opted out, nothing of the guard is left" =
+  "opted out, containers made under the guard find their runtime" =
+    (daemon unguarded).runtimes.${(daemon docker).default-runtime}.path == (guardConfig docker).runtime
+    && (engine podmanUnguarded).runtimes.${(engine podman).runtime} == [ (guardConfig podman).runtime ];
+  "opted out, nothing else of the guard is left" =
     !(daemon unguarded ? default-runtime)
     && !(unguarded.services.nomad.settings.plugin ? docker)
     && !(unguarded.environment.etc ? "nomad-gpu/runtime.json");
