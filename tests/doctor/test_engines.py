@@ -93,7 +93,14 @@ def test_the_guard_in_force(clinic, start_docker):
     assert clinic.doctor().failures == ["guard-missing", "guard-bypass"]
 
 
-@pytest.mark.parametrize(("text", "code"), [("{}", "guard-state-dir"), ("{", "guard-config")])
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ("{}", "guard-state-dir"),
+        ("{", "guard-config"),
+        ('{"nvidia_runtime": "/removed/runtime"}', "guard-config"),
+    ],
+)
 def test_the_guards_own_settings(clinic, text, code):
     clinic.agent.add_plugin(GUARDED)
     clinic.guard_file.write_text(text)
@@ -109,3 +116,27 @@ def test_podman_must_run_the_guard(clinic):
     assert failures(clinic.doctor()) == ["guard-not-default"]
     file.write_text(example(clinic, "containers.conf"))
     assert failures(clinic.doctor()) == []
+
+
+@pytest.mark.parametrize("access", ["toolkit", "guarded"])
+def test_a_cdi_file_must_name_each_slice(new_clinic, cleanup, access):
+    clinic = new_clinic("a100-mig")
+    clinic.agent.add_plugin({"access": access})
+    for folder in ("/run", "/etc/docker", "/etc/cdi"):
+        clinic.sandbox.hide(Path(folder))
+    assert not [one for one in clinic.doctor().findings if one["link"] == "toolkit"]
+
+    runtime = clinic.agent.folder / "nvidia-container-runtime.cdi"
+    runtime.symlink_to(shutil.which("true"))
+    if access == "guarded":
+        clinic.guard_file.write_text(json.dumps({"nvidia_runtime": str(runtime)}))
+    else:
+        need_command("dockerd")
+        settings = {"runtimes": {"nvidia": {"path": str(runtime)}}}
+        cleanup.enter_context(engines.Docker(clinic.sandbox, clinic.agent.folder, settings))
+    *old, new = (one.uuid for gpu in clinic.machine.spec.gpus for one in gpu.slices or [gpu])
+    names = json.dumps({"devices": [{"name": uuid} for uuid in old]})
+    clinic.sandbox.run(Path("/etc/cdi/nvidia.json").write_text, names)
+    assert f"names {new[:12]}, so" in clinic.doctor()["cdi-stale"]["message"]
+    clinic.shell(f"mkdir /run/cdi; printf 'devices:\\n  - name: {new}\\n' >/run/cdi/new.yaml")
+    assert clinic.doctor().link("toolkit")["level"] == "pass"

@@ -15,6 +15,7 @@ Chain = dict[str, list[Finding]]
 _NIXOS_FIXES = {
     "nouveau": 'Add "nvidia" to services.xserver.videoDrivers, even without X; rebuild and reboot.',
     "no-uvm": "Run `modprobe nvidia_uvm`. The module does so at boot.",
+    "cdi-stale": "Run `systemctl restart nvidia-container-toolkit-cdi-generator`.",
     "runtime-missing": "Use the module, with hardware.nvidia-container-toolkit.enable = true.",
 }
 
@@ -36,6 +37,7 @@ def judge(facts: Facts, advice: Advice, seconds: float) -> Chain:
     chain |= {
         "scheduler": [*check_nomad.scheduler(facts.nomad, nvml, broken)],
         "docker": [*check_engines.docker(facts.engines, settings, advice.program)],
+        "toolkit": [*check_engines.toolkit(facts.engines, nvml.status)],
         "isolation": [*check_engines.isolation(facts.engines, settings, advice.program)],
     }
     if advice.install:

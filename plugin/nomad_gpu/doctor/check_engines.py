@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from nomad_gpu.doctor.engines import Docker, Engines
 from nomad_gpu.doctor.finding import Finding, failure, passed, unchecked, warning
+from nomad_gpu.node.status import Status
 from nomad_gpu.settings import Settings
 
 
@@ -18,9 +19,24 @@ def docker(engines: Engines, settings: Settings, program: str) -> Iterator[Findi
         fix = "Start Docker, or run this command as root."
         yield unchecked(f"Docker does not answer at {found.endpoint}: {found.trouble}", fix)
     else:
-        check = _guarded if settings.access == "guarded" else _toolkit
+        check = _guarded if settings.access == "guarded" else _unguarded
         fine = "the guard" if settings.access == "guarded" else f'"{found.nvidia_runtime}"'
         yield from [*check(found, guide(program))] or [passed(f"GPU tasks run through {fine}")]
+
+
+def toolkit(engines: Engines, status: Status | None) -> Iterator[Finding]:
+    if engines.cdi_uuids is None or not (status and status.devices):
+        return
+    if unknown := [one.uuid[:12] for one in status.devices if one.uuid not in engines.cdi_uuids]:
+        yield failure(
+            "cdi-stale",
+            f"no CDI file names {', '.join(unknown)}, so containers that reserve them do not start",
+            "Write the file again, with UUID names:",
+            "nvidia-ctk cdi generate --device-name-strategy=index --device-name-strategy=uuid "
+            "--output=/var/run/cdi/nvidia.yaml",
+        )
+    else:
+        yield passed("the CDI files name every device by UUID")
 
 
 def isolation(engines: Engines, settings: Settings, program: str) -> Iterator[Finding]:
@@ -50,7 +66,7 @@ def guide(program: str) -> str:
     return shlex.join([program, "install", "--guard"])
 
 
-def _toolkit(found: Docker, how: str) -> Iterator[Finding]:
+def _unguarded(found: Docker, how: str) -> Iterator[Finding]:
     name = found.nvidia_runtime
     if name not in found.runtimes:
         yield failure(

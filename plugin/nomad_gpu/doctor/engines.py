@@ -17,6 +17,8 @@ from nomad_gpu.errors import Error
 from nomad_gpu.install.guard import GUARD
 
 _DOCKER_SOCKET = "unix:///var/run/docker.sock"
+_CDI_FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))
+_CDI_NAME = re.compile(r"""name["']?\s*:\s*["']?((?:GPU|MIG)-[\w/-]+)""")  # in JSON or YAML
 
 
 class Docker(Struct, frozen=True):
@@ -29,6 +31,7 @@ class Docker(Struct, frozen=True):
     runtimes: tuple[str, ...] = ()
     guarded: tuple[str, ...] = ()  # the runtimes that are the guard
     missing: tuple[str, ...] = ()  # the guard's paths that lead nowhere
+    nvidia_path: str = ""  # of nvidia_runtime
 
 
 class Engines(Struct, frozen=True):
@@ -37,17 +40,25 @@ class Engines(Struct, frozen=True):
     guard_file: str
     guard_problem: str | None
     guard_state_dir: Path
+    cdi_uuids: frozenset[str] | None  # None unless NVIDIA's runtime knows no others
 
 
 def look(config: Config, environment: dict[str, str] | None, seconds: float) -> Engines:
     guard = guard_config.load()
     uses_podman = any("podman" in label for label in config.plugins)
+    docker = _docker(config, environment, seconds) if _allowed(config, "docker") else None
+    problem, nvidia = guard.problem, [docker.nvidia_path if docker else ""]
+    try:
+        nvidia.append(guard.nvidia_runtime() or "")
+    except Error as error:
+        problem = problem or str(error).partition("; ")[0]
     return Engines(
-        docker=_docker(config, environment, seconds) if _allowed(config, "docker") else None,
+        docker=docker,
         podman_guarded=_podman_guarded() if uses_podman and _allowed(config, "podman") else None,
         guard_file=guard_config.path(),
-        guard_problem=guard.problem,
+        guard_problem=problem,
         guard_state_dir=Path(guard.state_dir),
+        cdi_uuids=_cdi_uuids() if any(path.endswith(".cdi") for path in nvidia) else None,
     )
 
 
@@ -96,7 +107,17 @@ def _docker(config: Config, environment: dict[str, str] | None, seconds: float) 
     guards = {name: path for name, path in paths.items() if _is_guard(path)}
     needed = {one for path in guards.values() for one in (path, *_launched_by(path))}
     gone = {path for path in needed if "/" in path and not os.access(path, os.X_OK)}
-    return Docker(*known, None, default, tuple(paths), tuple(guards), tuple(sorted(gone)))
+    nvidia = paths.get(settings["nvidia_runtime"], "")
+    return Docker(*known, None, default, tuple(paths), tuple(guards), tuple(sorted(gone)), nvidia)
+
+
+def _cdi_uuids() -> frozenset[str] | None:
+    files = (file for folder in _CDI_FOLDERS for file in folder.glob("*"))
+    try:
+        texts = [f.read_text(errors="replace") for f in files if f.suffix in (".json", ".yaml")]
+    except OSError:
+        return None
+    return frozenset(_CDI_NAME.findall("\n".join(texts)))
 
 
 def _launched_by(path: str) -> list[str]:
