@@ -134,6 +134,11 @@ def test_a_sandbox_hides_a_missing_folder_without_making_it(new_folder, sandbox_
     assert [path.name for path in parent.iterdir()] == ["kept"]
 
 
+def test_sim_finds_its_own_commands():
+    done = cli("sim", "gb10", "--", "nomad-gpu", "topology", env={"PATH": "/usr/bin:/bin"})
+    assert "GPU0" in done.stdout, done.stderr
+
+
 def test_sim_explains_its_failures():
     assert "rtx2080" in cli("sim", "rtx9999", "--", "true").stderr
     assert "cannot run 'nonesuch'" in cli("sim", "gb10", "--", "nonesuch").stderr

@@ -11,6 +11,7 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -53,6 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _run_inside(sandbox: Sandbox, machine: Machine, command: list[str]) -> int:
     environment = os.environ | machine.environment() | {FOLDER_VARIABLE: str(machine.folder)}
+    # So that a command can be `nomad-gpu`, from an environment that is not activated.
+    environment["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     try:
         process = sandbox.run(lambda: subprocess.Popen(command, env=environment))
     except OSError as error:
