@@ -218,3 +218,11 @@ def test_the_agent_can_still_make_a_data_dir_beside_the_plugin_folder(bare, monk
     paths = (bare.agent.config_dir,)
     steps = plan.install(locate.Setup(paths, files.load(paths)), OURS, nobody).steps
     assert steps[:2] == [MakeFolder(home, nobody), MakeFolder(home / "bin")]
+
+
+@pytest.mark.parametrize("setting", ['group_by = "island"', "replicas = 2", "enabled = true"])
+def test_replacing_hashicorps_plugin_needs_a_drain_only_if_groups_change(bare, setting):
+    bare.block.write_text(f'plugin "{PLUGIN}" {{ config {{ {setting} }} }}')
+    hashicorp_binary(bare.plugin)
+    for arguments in ([], ["--uninstall"]):
+        assert ("Drain the node" in bare.install(*arguments)) == (setting != "enabled = true")

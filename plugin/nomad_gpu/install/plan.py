@@ -66,6 +66,8 @@ def install(setup: Setup, plugin: Path, user: User) -> Plan:
     if not choice.block:
         _add_block(plan, setup, choice.label)
     plan.notes += _cautions(setup, plugin, user)
+    if any(entry.kind != "ours" for entry in displaced):
+        plan.notes += _regrouping(choice)
     return plan
 
 
@@ -96,6 +98,7 @@ def uninstall(setup: Setup) -> Plan:
             "HashiCorp's plugin refuses settings other than enabled, ignored_gpu_ids and "
             "fingerprint_period. If you go back to it, remove the others."
         )
+        plan.notes += _regrouping(folder.choose(setup.config, found.entries))
     return plan
 
 
@@ -197,3 +200,16 @@ def _cautions(setup: Setup, plugin: Path, user: User) -> list[str]:
             "For production, install nomad-gpu in a place that root owns."
         )
     return notes
+
+
+def _regrouping(choice: Choice) -> list[str]:
+    """Neither plugin knows what the other has reserved."""
+    settings = plugin_settings.read(choice.block)[0]
+    if settings.group_by == "model" and settings.replicas == 1:
+        return []
+    return [
+        (
+            "Drain the node before the restart. With this group_by or replicas, GPUs have other "
+            "names than under HashiCorp's plugin, so Nomad would take a busy one for a free one."
+        )
+    ]
