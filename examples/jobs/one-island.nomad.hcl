@@ -1,4 +1,4 @@
-# Two GPUs from a node's largest island, whatever its group_by.
+# Two GPUs from a node's largest island. Under group_by = "island", from any one.
 job "one-island" {
   type        = "batch"
   datacenters = ["dc1"]

@@ -1,6 +1,5 @@
 """Faults of one GPU, and the way back from each."""
 
-import json
 import statistics
 import time
 
@@ -105,10 +104,7 @@ def test_a_remembered_xid_clears_by_command(after_xid):
 
 
 def test_a_remembered_xid_clears_at_reboot(after_xid):
-    after_xid.shut_down()
-    for path in after_xid.state_dir.glob("*.json"):
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"boot_id": "the last one"}))
-    assert not after_xid.start().unhealthy
+    assert not after_xid.reboot().unhealthy
 
 
 def test_a_remembered_xid_clears_on_evidence_of_a_reset(after_xid):

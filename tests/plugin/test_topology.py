@@ -17,6 +17,11 @@ def islands(plugin):
     return [[uuids.index(uuid) for uuid in text.split(",")] for text in listed]
 
 
+def layout(plugin):
+    """The name of each device's group."""
+    return {device.id: name for name, group in plugin.groups.items() for device in group.devices}
+
+
 @pytest.mark.parametrize(
     ("profile", "island_by", "interconnect", "expected"),
     [
@@ -80,19 +85,15 @@ def test_a_gpu_is_not_blamed_for_a_lost_peer(new_plugin):
 
 def test_island_groups_hold_still(new_plugin):
     plugin = new_plugin("dgx-1").start(group_by="island")
-
-    def layout():
-        return {name: [d.id for d in group.devices] for name, group in plugin.groups.items()}
-
     uuids, name = plugin.machine.uuids, "Tesla V100-SXM2-32GB"
-    expected = {f"gpu/{name} island 0": uuids[:4], f"gpu/{name} island 1": uuids[4:]}
-    assert layout() == expected
+    expected = {uuid: f"gpu/{name} island {n // 4}" for n, uuid in enumerate(uuids)}
+    assert layout(plugin) == expected
     assert plugin.attributes(f"gpu/{name} island 1")["model"] == name
     for call in ("nvmlDeviceGetNvLinkState", PAIRWISE):
         plugin.machine.fault(call, error=answers.UNKNOWN)
     plugin.machine.lose(0)
     plugin.restart()
-    assert layout() == expected
+    assert layout(plugin) == expected
     assert list(plugin.unhealthy) == uuids[:1]
 
 
@@ -191,3 +192,71 @@ def test_a_fault_does_not_hide_the_need_to_drain(new_plugin):
     (reason,) = set(plugin.restart(replicas=2).unhealthy.values())
     assert "drain the node" in reason
     assert "Xid 109" in reason
+
+
+@pytest.mark.parametrize(
+    ("profile", "mishap"),
+    [
+        ("nvlink-pairs-4", lambda m: m.lose(0)),
+        ("nvlink-pairs-4", lambda m: [m.lose(0), m.lose(2)]),
+        ("nvlink-pairs-4", lambda m: m.fault("nvmlDeviceGetNvLinkState", error=answers.UNKNOWN)),
+        ("nvlink-pairs-4", lambda m: m.fault("nvmlDeviceGetName", error=answers.UNKNOWN)),
+        ("hgx-h100-8", lambda m: set_links(m, up=False)),
+    ],
+    ids=["gpu lost", "island lost", "links unread", "names unread", "switch down"],
+)
+def test_a_reboot_renames_no_group(new_plugin, profile, mishap):
+    """Nomad restarts the allocations that survive one, and does not reserve for them again."""
+    plugin = new_plugin(profile).start(group_by="island")
+    before = layout(plugin)
+    plugin.reboot(lambda: mishap(plugin.machine))
+    for _ in range(2):
+        assert plugin.healthy == set(plugin.ids) != set()
+        assert layout(plugin).items() <= before.items()
+        plugin.restart()
+    plugin.machine.heal()
+    assert layout(plugin.reboot()) == before
+
+
+def test_a_reboot_takes_in_new_wiring_and_settings(new_plugin):
+    plugin = new_plugin("nvlink-pairs-4").start(group_by="island")
+    plugin.reserve(*plugin.ids)
+    plugin.reboot(lambda: set_links(plugin.machine, up=False), replicas=2)  # the bridges are gone
+    assert plugin.attributes()["interconnect"] == "numa"
+    assert len(plugin.healthy) == 8
+
+
+def test_gpus_turn_healthy_with_the_links_that_the_fabric_brings(new_plugin):
+    plugin = new_plugin("hgx-h100-8")
+
+    def set_fabric(state, *, up):
+        with plugin.machine.edit() as spec:
+            for gpu in spec.gpus:
+                gpu.fabric_state, gpu.nvlinks_up = state, up
+
+    set_fabric(2, up=False)
+    assert not plugin.start(group_by="island").healthy
+    set_fabric(3, up=True)
+    until(lambda: plugin.healthy)
+    assert len(plugin.groups) == 1
+
+
+def test_a_gpu_that_is_no_longer_ignored_joins_its_island(new_plugin):
+    plugin = new_plugin("hgx-h100-8")
+    uuids = plugin.machine.uuids
+    plugin.start(group_by="island", ignored_gpu_ids=[uuids[3]]).reserve(uuids[0])
+    plugin.restart(ignored_gpu_ids=[])
+    until(lambda: plugin.healthy == set(uuids))
+    assert len(plugin.groups) == 1
+
+
+def test_topology_says_which_gpus_each_attribute_names(new_plugin):
+    plugin = new_plugin("dual-socket-8")
+    text = plugin.start(ignored_gpu_ids=plugin.machine.uuids[:1]).cli("topology").stdout
+    assert "island_0  GPU4 GPU5 GPU6 GPU7\n  island_1  GPU1 GPU2 GPU3\n" in text
+
+
+def test_an_ignored_gpu_is_still_known_when_it_is_lost(new_plugin):
+    plugin = new_plugin("nvlink-pairs-4")
+    plugin.start(ignored_gpu_ids=plugin.machine.uuids[:1]).machine.lose(0)
+    assert not plugin.restart().status().unidentified

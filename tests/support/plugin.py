@@ -104,6 +104,14 @@ class Plugin:
         self.close()
         return self.start(**self.settings | changes)
 
+    def reboot(self, meanwhile=lambda: None, **changes):
+        self.shut_down()
+        self.close()
+        for path in self.state_dir.glob("*.json"):
+            path.write_text(json.dumps(json.loads(path.read_text()) | {"boot_id": "an old one"}))
+        meanwhile()
+        return self.start(**self.settings | changes)
+
     def close(self):
         if self.process:
             self.process.terminate()

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from nomad_gpu.gpu.islands import Islands, assign, divide
+from nomad_gpu.gpu.islands import Islands, assign, divide, numbered_like
 from nomad_gpu.gpu.records import Gpu
 from nomad_gpu.gpu.topology import Closeness, link
 
@@ -83,6 +83,19 @@ def test_a_late_gpu_moves_no_other_and_joins_only_where_it_fits(gpus):
     )
     for members in after.members:
         assert is_island([gpu for gpu in gpus if gpu.uuid in members], Closeness.NVLINK)
+
+
+@given(machines(), st.data())
+def test_an_island_that_is_found_again_has_its_earlier_number(gpus, data):
+    earlier = assign(Islands(), gpus, "nvlink")
+    kept = data.draw(st.sets(st.sampled_from(earlier.members), min_size=1))
+    found = Islands("nvlink", earlier.closeness, tuple(data.draw(st.permutations(list(kept)))))
+    after = numbered_like(earlier, found)
+    assert {after.members.index(island): island for island in kept} == {
+        number: island for number, island in enumerate(earlier.members) if island in kept
+    }
+    assert set(after.members) - {()} == kept
+    assert sorted(sum(assign(after, gpus, "nvlink").members, ())) == sorted(g.uuid for g in gpus)
 
 
 def test_a_strong_link_does_not_strand_its_neighbours():

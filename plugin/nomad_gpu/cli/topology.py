@@ -16,7 +16,7 @@ _LEGEND = {
     "PHB": "PHB   one PCIe host bridge",
     "NODE": "NODE  several host bridges, within a NUMA node",
     "SYS": "SYS   across NUMA nodes",
-    topology.UNKNOWN: "?     unknown, and not taken as close",
+    topology.UNKNOWN: "?     unknown; only what was read counts towards an island",
 }
 _CONSTRAINT = """\
   device {key} {{
@@ -43,7 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         options.print_json(_as_json(status, gpus))
     else:
-        print(_matrix(gpus), _islands(status, gpus), *map(_advice, status.groups), sep="\n\n")
+        advice = (_advice(status, group, gpus) for group in status.groups)
+        print(_matrix(gpus), _islands(status, gpus), *advice, sep="\n\n")
     return 0
 
 
@@ -91,15 +92,17 @@ def _islands(status: Status, gpus: list[Gpu]) -> str:
     return "\n".join(lines)
 
 
-def _advice(group: GroupStatus) -> str:
+def _advice(status: Status, group: GroupStatus, gpus: list[Gpu]) -> str:
     count, size = int(group.attributes["island_count"]), group.attributes["island_size"]
     if count == 1:
         return f"{group.key} lies within one island; jobs need no constraint."
     key = json.dumps(group.key).replace("${", "$${").replace("%{", "%%{")
-    return (
-        f"To keep a job within one island (island_0 to island_{count - 1}, largest first):\n\n"
-        + _CONSTRAINT.format(key=key, count=size)
-    )
+    lines = ["To keep a job within one island, name its attribute. The largest comes first:"]
+    for number in range(count):
+        ids = str(group.attributes[f"unique.island_{number}"]).split(",")
+        cards = {device.gpu_uuid for device in status.devices if device.ids[0] in ids}
+        lines.append(f"  island_{number}  {' '.join(_name(g) for g in gpus if g.uuid in cards)}")
+    return "\n".join([*lines, "", _CONSTRAINT.format(key=key, count=size)])
 
 
 def _name(gpu: Gpu) -> str:

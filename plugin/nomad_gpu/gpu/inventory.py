@@ -1,11 +1,12 @@
 """Every GPU seen since boot. What was once read is kept when it can be read no longer."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.islands import Islands
 from nomad_gpu.gpu.records import Driver, Gpu, Slice
 from nomad_gpu.gpu.topology import bus_order
@@ -17,16 +18,56 @@ class Inventory(Struct, frozen=True):
     driver: Driver = Driver()
     gpus: tuple[Gpu, ...] = ()
     islands: Islands = Islands()
+    earlier: tuple[Gpu, ...] = ()  # seen before the last reboot, and not yet since
+
+
+def after_reboot(old: Inventory) -> Inventory:
+    """Cards may have been taken out. Those that return keep their groups, since Nomad restarts
+    the allocations that were on them without reserving again."""
+    return Inventory(islands=old.islands, earlier=old.gpus or old.earlier)
+
+
+def after_restart(known: Inventory, ignored: Collection[str]) -> Inventory:
+    """A GPU that is no longer ignored has to be read before it is given an island."""
+    placed = {uuid for island in known.islands.members for uuid in island}
+    kept = (gpu for gpu in known.gpus if gpu.uuid in placed or Device(gpu).named_by(ignored))
+    return replace(known, gpus=tuple(kept))
 
 
 def update(
-    before: Inventory, driver: Driver, seen: Iterable[Gpu], reserved: Collection[str]
+    before: Inventory, driver: Driver, seen: Collection[Gpu], reserved: Collection[str]
 ) -> Inventory:
     gpus = {gpu.uuid: gpu for gpu in before.gpus}
+    earlier = {gpu.uuid: gpu for gpu in before.earlier}
+    moved = any(
+        gpu.pci_address not in (None, earlier.get(gpu.uuid, gpu).pci_address) for gpu in seen
+    )
     for gpu in seen:
-        gpus[gpu.uuid] = _update_gpu(gpus[gpu.uuid], gpu, reserved) if gpu.uuid in gpus else gpu
+        if gpu.uuid in gpus:
+            gpus[gpu.uuid] = _update_gpu(gpus[gpu.uuid], gpu, reserved)
+        else:
+            gpus[gpu.uuid] = _inherit(earlier.pop(gpu.uuid, gpu), gpu, cards_moved=moved)
     ordered = tuple(sorted(gpus.values(), key=bus_order))
-    return Inventory(_fill_gaps(before.driver, driver), ordered, before.islands)
+    driver = _fill_gaps(before.driver, driver)
+    return Inventory(driver, ordered, before.islands, tuple(earlier.values()))
+
+
+def _inherit(old: Gpu, new: Gpu, *, cards_moved: bool) -> Gpu:
+    """Of what makes a group, an earlier boot supplies whatever this one cannot read."""
+    new = replace(new, name=new.name or old.name)
+    if cards_moved:
+        return new
+    # Ports that are down may mean that a bridge was taken out, but not a switch.
+    unread = new.nvlinks is None or (old.nvswitch_links and not new.nvswitch_links)
+    wiring = old if unread else new
+    return replace(
+        new,
+        pci_address=new.pci_address or old.pci_address,
+        numa_node=old.numa_node if new.numa_node is None else new.numa_node,
+        nvlinks=wiring.nvlinks,
+        nvswitch_links=wiring.nvswitch_links,
+        pcie_levels=old.pcie_levels | new.pcie_levels,
+    )
 
 
 def _update_gpu(old: Gpu, new: Gpu, reserved: Collection[str]) -> Gpu:

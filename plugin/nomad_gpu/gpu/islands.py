@@ -5,6 +5,7 @@ from functools import cache
 from itertools import combinations
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from nomad_gpu.gpu.records import Gpu
 from nomad_gpu.gpu.topology import Closeness, bus_order, link
@@ -14,7 +15,10 @@ _Partition = tuple[tuple[int, ...], ...]
 
 
 class Islands(Struct, frozen=True):
-    """An island's number is its position, and may be part of a group's name."""
+    """An island's number is its position, and may be part of a group's name.
+
+    One is empty while its GPUs are gone, so that the others keep their numbers.
+    """
 
     island_by: str = ""
     closeness: Closeness = Closeness.NONE  # what `island_by` came to on this machine
@@ -32,17 +36,29 @@ def assign(before: Islands, gpus: Sequence[Gpu], island_by: str) -> Islands:
     placed = {uuid for island in members for uuid in island}
     left = []
     for gpu in sorted((gpu for gpu in gpus if gpu.uuid not in placed), key=bus_order):
-        for island in members:
+        for island in filter(None, members):
             links = [link(gpu, by_uuid[uuid]) for uuid in island if uuid in by_uuid]
             if len(links) == len(island) and all(k.closeness >= before.closeness for k in links):
                 island.append(gpu.uuid)
                 break
         else:
             left.append(gpu)
-    # Numbered in bus order, so that one GPU missing after a reboot renames no island.
     divided = sorted(divide(left, before.closeness), key=lambda island: bus_order(island[0]))
     new = [[gpu.uuid for gpu in island] for island in divided]
-    return Islands(island_by, before.closeness, tuple(map(tuple, members + new)))
+    return Islands(island_by, before.closeness, _fill(members, new))
+
+
+def numbered_like(earlier: Islands, found: Islands) -> Islands:
+    """Each earlier number goes to the island that now has the most of its GPUs."""
+    if not found.members:
+        return earlier
+    if earlier.island_by != found.island_by:
+        return found
+    left, numbered = list(found.members), list[Sequence[str]]()
+    for old in map(set, earlier.members):
+        shared = [len(old.intersection(island)) for island in left]
+        numbered.append(left.pop(shared.index(max(shared))) if any(shared) else ())
+    return replace(found, members=_fill(numbered, left))
 
 
 def divide(gpus: Iterable[Gpu], wanted: Closeness) -> list[list[Gpu]]:
@@ -77,6 +93,15 @@ def divide(gpus: Iterable[Gpu], wanted: Closeness) -> list[list[Gpu]]:
         return min(map(_largest_first, choices), key=rank)
 
     return [[ordered[number] for number in island] for island in best(frozenset(near))]
+
+
+def _fill(
+    numbered: Iterable[Sequence[str]], new: Iterable[Sequence[str]]
+) -> tuple[tuple[str, ...], ...]:
+    """New islands take the lowest free numbers."""
+    waiting = iter(new)
+    filled = [island or next(waiting, ()) for island in numbered]
+    return tuple(map(tuple, (*filled, *waiting)))
 
 
 def _wanted(gpus: Sequence[Gpu], island_by: str) -> Closeness:

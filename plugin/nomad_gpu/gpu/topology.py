@@ -28,7 +28,7 @@ class Link(Struct, frozen=True):
 
     @property
     def closeness(self) -> Closeness:
-        """The best that is known: what could not be read is never taken as close."""
+        """The best that is known: what could not be read counts for nothing."""
         if self.nvlinks:
             return Closeness.NVLINK
         if self.pcie_level is not None and self.pcie_level <= _SWITCHES_ONLY:

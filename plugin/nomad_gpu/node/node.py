@@ -10,7 +10,7 @@ from nomad_gpu.errors import Error
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.groups import Group
 from nomad_gpu.gpu.health import History
-from nomad_gpu.gpu.inventory import Inventory
+from nomad_gpu.gpu.inventory import Inventory, after_reboot
 from nomad_gpu.gpu.records import Event
 from nomad_gpu.node.signal import Signal
 from nomad_gpu.node.state import State
@@ -44,7 +44,7 @@ class Node:
             self.release_order = store.load("release", Release, Release())
             self.state = State(
                 settings,
-                store.load("inventory", Inventory, Inventory()),
+                store.load("inventory", Inventory, Inventory(), after_reboot),
                 store.load("faults", dict[str, History], {}),
                 store.load("reserved", dict[str, str], {}),
             )

@@ -41,7 +41,7 @@ class State:
         reserved: dict[str, str],
     ) -> None:
         self.settings = settings
-        self.inventory = known
+        self.inventory = inventory.after_restart(known, settings.ignored_gpu_ids)
         self.reserved = reserved  # where each device was offered when it was reserved
         self.obstacle: str | None = None  # why no GPU can be read
         self.withheld: str | None = None  # why no GPU can be reserved, however well it is
@@ -213,7 +213,9 @@ class State:
         pairs = combinations(self._in_use(), 2)
         unknown = (f"{a.uuid}~{b.uuid}" for a, b in pairs if not topology.link(a, b).known)
         if new := [pair for pair in unknown if self._first_time("link", pair)]:
-            log.warning("links are unknown, and not taken as close", extra={"pairs": " ".join(new)})
+            log.warning(
+                "links are unknown; only what was read counts", extra={"pairs": " ".join(new)}
+            )
 
     def _event(self, event: Event, now: float) -> None:
         gpu = next((gpu for gpu in self.inventory.gpus if gpu.uuid == event.uuid), None)
@@ -229,8 +231,10 @@ class State:
         return [gpu for gpu in self.inventory.gpus if not Device(gpu).named_by(ignored)]
 
     def _arrange(self, *, afresh: bool = False) -> None:
-        settings, before = self.settings, Islands() if afresh else self.inventory.islands
-        found = islands.assign(before, self._in_use(), settings.island_by)
+        settings, before = self.settings, self.inventory.islands
+        found = islands.assign(Islands() if afresh else before, self._in_use(), settings.island_by)
+        if afresh and settings.group_by == "island":
+            found = islands.numbered_like(before, found)
         self.inventory = replace(self.inventory, islands=found)
         self.groups = groups.arrange(
             devices.devices(self.inventory.gpus, settings.ignored_gpu_ids),

@@ -5,6 +5,7 @@ import logging
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,14 +28,20 @@ class _Envelope(msgspec.Struct):
     data: msgspec.Raw
 
 
-def read(folder: Path, name: str, kind: type[_T]) -> _T | None:
-    """What was stored since boot, if anything. Raises OSError or ValueError."""
+def read(
+    folder: Path, name: str, kind: type[_T], after_reboot: Callable[[_T], _T] | None = None
+) -> _T | None:
+    """What was stored since boot, or what `after_reboot` keeps of an older value.
+
+    Raises OSError or ValueError.
+    """
     try:
         envelope = msgspec.json.decode((folder / f"{name}.json").read_bytes(), type=_Envelope)
         if envelope.format != FORMAT:
             raise ValueError(f"it has format {envelope.format}, and this release reads {FORMAT}")
-        current = envelope.boot_id == _boot_id()
-        return msgspec.json.decode(envelope.data, type=kind) if current else None
+        if envelope.boot_id == _boot_id():
+            return msgspec.json.decode(envelope.data, type=kind)
+        return after_reboot(msgspec.json.decode(envelope.data, type=kind)) if after_reboot else None
     except (FileNotFoundError, NotADirectoryError):
         return None
     except msgspec.DecodeError as error:
@@ -60,10 +67,12 @@ class Store:
         self._writing = asyncio.Lock()
         self._failing = False
 
-    def load(self, name: str, kind: type[_T], default: _T) -> _T:
+    def load(
+        self, name: str, kind: type[_T], default: _T, after_reboot: Callable[[_T], _T] | None = None
+    ) -> _T:
         value, path = None, self.folder / f"{name}.json"
         try:
-            value = read(self.folder, name, kind)
+            value = read(self.folder, name, kind, after_reboot)
         except (OSError, ValueError) as error:
             details = {"path": str(path), "error": str(error)}
             with suppress(OSError):

@@ -101,7 +101,9 @@ class Card:
     def _sample(self, description: Description, with_processes: bool) -> Sample:
         nvml, gpu, now = self._nvml, description.gpu, time.monotonic()
         if now >= self._fabric_at:
-            self._fabric = readings.fabric(nvml, self.handle)
+            was, self._fabric = self._fabric[0], readings.fabric(nvml, self.handle)
+            if was is not None and self._fabric[0] not in (None, was):
+                self._describe_at = now  # links come up with the fabric
             no_fabric = self._fabric[0] == 0 or nvml.declined
             self._fabric_at = math.inf if no_fabric else now + _FABRIC_SECONDS
         whole, states = readings.gpu(
