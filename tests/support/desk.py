@@ -10,6 +10,7 @@ from nomad_gpu.gpu.inventory import Inventory, after_reboot
 from nomad_gpu.gpu.ledger import Book
 from nomad_gpu.gpu.measures import Readings
 from nomad_gpu.gpu.records import Driver, Gpu, Sample, Slice, Vitals
+from nomad_gpu.node import verdicts
 from nomad_gpu.node.state import State
 from nomad_gpu.nvml.protocol import Report, Scan
 
@@ -59,7 +60,7 @@ class Desk:
         return self.read().look()
 
     def reserve(self, *ids):
-        assert not self.state.hindrances(ids)
+        assert not verdicts.hindrances(self.state, ids)
         self.state.ledger.reserve(ids)
 
     def restart(self, *, look=True, book=None, reboot=False, **changes):
@@ -73,7 +74,11 @@ class Desk:
 
     @property
     def codes(self):
-        return {uuid: [one.code for one in why] for uuid, why in self.state.verdicts().items()}
+        out, degraded = verdicts.judge(self.state)
+        return {
+            uuid: [why.code for why in (*out.get(uuid, ()), *degraded.get(uuid, ()))]
+            for uuid in out | degraded
+        }
 
     @property
     def listed(self):
@@ -81,7 +86,8 @@ class Desk:
         return {one: group.name for group in self.state.groups for one in group.offers()}
 
     def barred(self, device_id):
-        return [why.code for all_ in self.state.hindrances([device_id]).values() for why in all_]
+        found = verdicts.hindrances(self.state, [device_id])
+        return [why.code for its in found.values() for why in its]
 
     def _start(self, known, histories, book, *, look=True):
         self.state = State(settings.parse(self.config), known, histories, book, self.now)

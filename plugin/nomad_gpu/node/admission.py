@@ -12,6 +12,7 @@ from nomad_gpu.gpu import reasons
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.ledger import NOTICE_SECONDS
 from nomad_gpu.gpu.reasons import Reason
+from nomad_gpu.node import verdicts
 from nomad_gpu.node.node import Node
 from nomad_gpu.node.store import DISK_SECONDS
 
@@ -46,7 +47,7 @@ async def admit(node: Node, device_ids: Collection[str]) -> dict[str, Device]:
     wait = Wait(time.monotonic())
     await node.read_holders(reserving=device_ids)
     for look in count():
-        if not (found := node.state.hindrances(device_ids)):
+        if not (found := verdicts.hindrances(node.state, device_ids)):
             break
         said = ". ".join(f"{uuid}: {reasons.join(why)}" for uuid, why in found.items())
         if not look:

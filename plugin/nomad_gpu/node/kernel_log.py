@@ -54,8 +54,8 @@ def xids(records: bytes) -> Iterator[tuple[int, LoggedXid]]:
 def _hear(node: Node, records: bytes, *, missed: bool) -> None:
     state, now, changed = node.state, time.monotonic(), False
     for sequence, xid in xids(records):
-        if sequence > node.kernel_log_position:
-            node.kernel_log_position = sequence
+        if sequence > node.state.kernel_log_position:
+            node.state.kernel_log_position = sequence
             changed |= state.hearing.logged(xid, state.inventory.gpus, now, missed=missed)
     if changed:
         node.publish()

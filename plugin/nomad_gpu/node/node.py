@@ -10,17 +10,18 @@ from nomad_gpu.errors import Error
 from nomad_gpu.gpu import reasons
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.groups import Group
-from nomad_gpu.gpu.health import COMPANION_SECONDS, History
-from nomad_gpu.gpu.inventory import Inventory, after_reboot
-from nomad_gpu.gpu.ledger import Book, with_format_1
+from nomad_gpu.gpu.health import COMPANION_SECONDS
+from nomad_gpu.gpu.inventory import Inventory
+from nomad_gpu.gpu.ledger import Book
 from nomad_gpu.gpu.reasons import Reason
 from nomad_gpu.gpu.records import EVENT_XID, Event
-from nomad_gpu.node import holders
+from nomad_gpu.node import holders, stored, verdicts
 from nomad_gpu.node.holders import StateFile
 from nomad_gpu.node.signal import Signal
 from nomad_gpu.node.state import State
 from nomad_gpu.node.status import Mode, Release
 from nomad_gpu.node.store import Store
+from nomad_gpu.node.verdicts import Verdicts
 from nomad_gpu.nvml import host
 from nomad_gpu.nvml.protocol import LONGEST_SAMPLE_PERIOD, Message, Plan, Report
 from nomad_gpu.nvml.supervisor import Supervisor
@@ -36,8 +37,6 @@ _CLOSE_SECONDS = 20.0
 _IDLE_CHECK_SECONDS = 5.0
 _HOLDERS_SECONDS = 3.0
 
-Verdicts = dict[str, tuple[Reason, ...]]
-
 log = logging.getLogger(__name__)
 
 
@@ -48,14 +47,12 @@ class Node:
         self.settings = settings
         self.store = store
         self.release_order = Release()
-        self.kernel_log_position = -1  # the sequence number of the last Xid taken from it
         self.kernel_log_problem: str | None = None
         self.holders_unknown: Reason | None = holders.NOT_YET if agent else holders.NO_AGENT
         self.state = State(settings, Inventory(), {}, Book(), time.monotonic())
         if store and settings.enabled:
             self.release_order = store.load("release", Release, Release())
-            self.state = _load(settings, store)
-            self.kernel_log_position = store.load("kernel-log", int, -1)
+            self.state = stored.load(store, settings, time.monotonic())
         plan = Plan(
             library=str(settings.nvml_library) if settings.nvml_library else None,
             ignored=settings.ignored_gpu_ids,
@@ -65,7 +62,7 @@ class Node:
             attach_at_init=not any(one.set_aside for one in self.state.hearing.histories.values()),
         )
         self.supervisor = Supervisor(plan, self._receive)
-        self.unhealthy, self.degraded = _parted(self.state.verdicts())
+        self.unhealthy, self.degraded = verdicts.judge(self.state)
         self.discovered = asyncio.Event()  # the first look is over, however it went
         self.changed = Signal()  # in anything that Nomad is told by Fingerprint
         self.sampled = Signal()
@@ -232,7 +229,8 @@ class Node:
 
     def _order(self, release: Release) -> None:
         self.release_order = release
-        self._save("release", release)
+        if self.store:
+            self.store.save("release", release)
         self._orders.notify()
 
     def _receive(self, message: Message) -> None:
@@ -256,7 +254,7 @@ class Node:
     def publish(self) -> None:
         """After any change of `state`."""
         state, before, was_degraded = self.state, self.unhealthy, self.degraded
-        self.unhealthy, self.degraded = _parted(state.verdicts())
+        self.unhealthy, self.degraded = verdicts.judge(state)
         for uuid, found in self.degraded.items():
             for why in (why for why in found if why not in was_degraded.get(uuid, ())):
                 log.warning("GPU is degraded", extra={"gpu": uuid, "code": why.code, "reason": why})
@@ -267,12 +265,8 @@ class Node:
         self._store_state()
 
     def _store_state(self) -> None:
-        if self.settings.enabled:  # otherwise nothing was loaded, and saving would erase it
-            self._save("inventory", self.state.inventory)
-            self._save("faults", self.state.hearing.histories)
-            self._save("kernel-log", self.kernel_log_position)  # after the faults, to lose none
-            self._save("ledger", self.state.ledger.book)
-            self._save("reserved", {})  # the ledger has taken it in, and is written first
+        if self.store and self.settings.enabled:  # or nothing was loaded, and saving would erase it
+            stored.save(self.store, self.state)
 
     def _log_changes(self, before: Verdicts) -> None:
         if not self.state.scanned:
@@ -284,25 +278,3 @@ class Node:
         offered = {device.uuid for device in self.state.offers.values()}
         if healed := offered & before.keys() - self.unhealthy.keys():
             log.info("GPUs are healthy", extra={"gpus": " ".join(sorted(healed))})
-
-    def _save(self, name: str, value: object) -> None:
-        if self.store:
-            self.store.save(name, value)
-
-
-def _load(settings: Settings, store: Store) -> State:
-    known = store.load("inventory", Inventory, Inventory(), after_reboot)
-    faults = store.load("faults", dict[str, History], {})
-    book = store.load("ledger", Book, Book(), lambda kept: kept)
-    reserved = store.load("reserved", dict[str, str], {}, lambda kept: kept)
-    book = with_format_1(book, reserved, (*known.earlier, *known.gpus))
-    return State(settings, known, faults, book, time.monotonic())
-
-
-def _parted(verdicts: Verdicts) -> tuple[Verdicts, Verdicts]:
-    """The reasons that withdraw each device, and those that only degrade it."""
-    parts: tuple[Verdicts, Verdicts] = {}, {}
-    for uuid, found in verdicts.items():
-        for why in found:
-            parts[why.degrades][uuid] = (*parts[why.degrades].get(uuid, ()), why)
-    return parts

@@ -1,17 +1,15 @@
 """All that is known about the node's GPUs, brought up to date one message at a time."""
 
 import logging
-from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
 from nomad_gpu.errors import Error
-from nomad_gpu.gpu import census, devices, groups, inventory, islands, nvlinks, reasons, selectors
-from nomad_gpu.gpu.conditions import EXCLUSIVE_MODE
+from nomad_gpu.gpu import census, devices, groups, inventory, islands, nvlinks, reasons
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.groups import Form, Group
 from nomad_gpu.gpu.health import Health, History, Overrides
-from nomad_gpu.gpu.holds import Hold, mention
+from nomad_gpu.gpu.holds import Hold
 from nomad_gpu.gpu.inventory import Inventory
 from nomad_gpu.gpu.islands import Islands
 from nomad_gpu.gpu.ledger import Book, Ledger
@@ -26,8 +24,6 @@ from nomad_gpu.settings import Settings
 
 FRESH_SECONDS = 5.0  # for readings to be shown
 TRUSTED_SECONDS = 20.0  # for a GPU to count as healthy: longer than a hang and a restart take
-
-_FOR_PLACEMENT = reasons.OF_FORM | {reasons.STILL_HELD.code}  # Reserve has a rule of its own
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +52,8 @@ class State:
         self.live: dict[str, Gpu] = {}  # as in the latest scan, with only the links that are up
         self.nvlinks: dict[str, nvlinks.Count] = {}
         self.kernel = Kernel()
-        self._wiring: dict[str, Reason] = {}
+        self.kernel_log_position = -1  # the sequence number of the last Xid taken from it
+        self.wiring: dict[str, Reason] = {}
         self._samples: dict[str, Sample] = {}
         self._processes: dict[str, Sample] = {}
         self._remarks = Remarks()
@@ -85,15 +82,6 @@ class State:
     def health(self, gpu: Gpu) -> Health:
         return self.hearing.health(gpu.uuid)
 
-    def verdicts(self) -> dict[str, tuple[Reason, ...]]:
-        """What is wrong with each device that is unhealthy or degraded, by UUID."""
-        every = (device for group in self.groups for device in group.devices)
-        return {
-            device.uuid: why
-            for device in every
-            if (why := self._against(device, self.ledger.against(device.uuid)))
-        }
-
     def located(self, device: Device) -> bool:
         """Whether the driver's numbers for it, as last read, can still be taken for its own."""
         if reasons.GONE in self.ledger.against(device.uuid):
@@ -101,6 +89,10 @@ class State:
         if device.part:  # slices may have been cut anew unseen, which the guard cannot check
             return self.scanned and device.gpu.uuid in self.live
         return not self.scanned or bool(self.pending) or device.gpu.uuid in self.live
+
+    def is_read(self, device: Device) -> bool:
+        sample = self._samples.get(device.gpu.uuid)
+        return bool(sample and device.uuid in sample.readings)
 
     def readings(self, device: Device, now: float) -> tuple[Readings, float] | None:
         """The latest readings and their age, while they are fresh."""
@@ -148,24 +140,6 @@ class State:
         if self.ledger.listed != self._shown:
             self._show()
 
-    def hindrances(self, device_ids: Collection[str]) -> dict[str, tuple[Reason, ...]]:
-        """Why no task may start on these devices now, by UUID."""
-        if unknown := [one for one in device_ids if one not in self.offers]:
-            raise Error(
-                f"unknown device IDs {unknown}: this node does not offer them now; "
-                "`nomad-gpu list` shows what it has"
-            )
-        found = {}
-        for one in device_ids:
-            device = self.offers[one]
-            booking = self.ledger.against(device.uuid)
-            booking = tuple(why for why in booking if why.code not in _FOR_PLACEMENT)
-            if rivals := self.ledger.rivals(one):
-                booking += (reasons.STILL_HELD.about(holder=mention(rivals)),)
-            if why := tuple(one for one in self._against(device, booking) if not one.degrades):
-                found[device.uuid] = why
-        return found
-
     def dismiss(self, prefix: str, now: float) -> str:
         """Take the operator's word that this allocation is over, and give its whole ID."""
         ids = {hold.holder.alloc_id for hold in self.ledger.holds or ()}
@@ -193,38 +167,6 @@ class State:
             self.inventory = inventory.rewired(self.inventory, self.live.values())
             self._arrange(now, afresh=True)
         return chosen
-
-    def _against(self, device: Device, booking: tuple[Reason, ...]) -> tuple[Reason, ...]:
-        ignored, fatal = self.settings.ignored_reasons, self.settings.fatal_reasons
-        found = reasons.weigh([self.obstacle] if self.obstacle else [], ignored, fatal)
-        # `reset-health` clears both kinds, so a fault must not hide the need to drain.
-        if all(why.degrades for why in found):
-            found += (*booking, *reasons.weigh(self._faults(device), ignored, fatal))
-        # What is merely the effect of a fault would only hide it.
-        for doubt in reasons.weigh(self._doubts(device), ignored, fatal):
-            if all(why.degrades for why in found):
-                found.append(doubt)
-        return tuple(found)
-
-    def _faults(self, device: Device) -> list[Reason]:
-        gpu, vitals = device.gpu, self.vitals(device)
-        found = [*self.health(gpu).against(device.part)]
-        if gpu.uuid in self._wiring:
-            found.append(self._wiring[gpu.uuid])
-        shared = len(self.ledger.listed[device.uuid].ids) > 1
-        if shared and vitals and vitals.compute_mode == EXCLUSIVE_MODE:
-            found.append(reasons.EXCLUSIVE)
-        return found + [reasons.NO_UVM] * self.lacks_uvm
-
-    def _doubts(self, device: Device) -> Iterator[Reason]:
-        if self.withheld:
-            yield self.withheld
-        ignored = self.settings.ignored_gpu_ids
-        if not device.gpu.pci_address and any(map(selectors.pci_address, ignored)):
-            yield reasons.MAYBE_IGNORED
-        sample = self._samples.get(device.gpu.uuid)
-        if not (sample and device.uuid in sample.readings):
-            yield reasons.NOT_READ
 
     def _report(self, report: Report, now: float) -> None:
         settled, self.pending = self.pending and not report.pending, report.pending
@@ -299,7 +241,7 @@ class State:
             by_island=settings.group_by == "island",
         )
         self.nvlinks = nvlinks.count(self._in_use(), self.live)
-        self._wiring = nvlinks.judge(self._in_use(), self.nvlinks, self.kernel.nvswitches)
+        self.wiring = nvlinks.judge(self._in_use(), self.nvlinks, self.kernel.nvswitches)
         self.ledger.want(wanted, self.inventory.gpus, now)
         self._show()
 
