@@ -25,6 +25,7 @@ FATAL_CODES: dict[int, Trouble] = {
     Code.IRQ_ISSUE: Trouble(reasons.NO_INTERRUPTS),
 }
 _RETRY_SECONDS = 2.0
+_CUT_SECONDS = 5.0  # no event tells of a new slice
 
 
 class Card:
@@ -43,6 +44,8 @@ class Card:
         self._description: Description | None = None
         self._readers: dict[str, Reader] = {}  # by UUID: its own, and its slices'
         self._describe_at = -math.inf
+        self._cut_at = -math.inf
+        self._complete = False  # the last sample had every slice
         self._fabric_state: int | None = None
         self._samples: deque[Sample] = deque(maxlen=4)
         self._failures = 0
@@ -60,18 +63,33 @@ class Card:
         if self.trouble and now < self._describe_at:
             return
         self._nvml.codes.clear()
-        sample = failure = None
+        sample, failure, stale = None, None, True
         try:
-            if now >= self._describe_at:
-                self._describe_at = now + plan.scan_period
+            if now < self._describe_at and not self._is_cut_anew(now):
+                sample = self._sample(with_processes)
+                # A change of one slice can move its neighbours' handles, and they must not blink.
+                stale = self._complete and not (self._is_complete(sample) or self._fatal())
+            if stale:
+                self._describe_at, self._cut_at = now + plan.scan_period, now + _CUT_SECONDS
                 self._describe(plan)
-            if self._description and not self._fatal():
-                sample = self._sample(self._description, with_processes)
+                sample = self._sample(with_processes)
+            self._complete = self._is_complete(sample)
         except NvmlError as error:
             failure = error
         self._judge(failure)
         if sample and not self.trouble:
             self._samples.append(sample)
+
+    def _is_complete(self, sample: Sample | None) -> bool:
+        return bool(sample and sample.readings.keys() == self._readers.keys())
+
+    def _is_cut_anew(self, now: float) -> bool:
+        if now < self._cut_at or not self._description or self._description.gpu.mig is None:
+            return False
+        self._cut_at = now + _CUT_SECONDS
+        anew = describe.is_cut_anew(self._nvml, self.handle, self._description.gpu)
+        self._nvml.codes.discard(Code.NOT_FOUND)  # an empty position
+        return anew
 
     def _describe(self, plan: Plan) -> None:
         nvml = self._nvml
@@ -99,7 +117,9 @@ class Card:
         self.gpu = replace(self._wiring.add_to(described.gpu, handle), events=events)
         self.handle = handle
 
-    def _sample(self, description: Description, with_processes: bool) -> Sample:
+    def _sample(self, with_processes: bool) -> Sample | None:
+        if not (description := self._description) or self._fatal():
+            return None
         nvml, gpu, now = self._nvml, description.gpu, time.monotonic()
         reader = self._readers[gpu.uuid]
         whole, fields = reader.gpu(

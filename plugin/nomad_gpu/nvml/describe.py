@@ -98,6 +98,16 @@ def partition(nvml: Caller, handle: Handle, identity: Gpu) -> tuple[Gpu, dict[st
     return cut, {part.uuid: its for part, its in slices.items()}
 
 
+def is_cut_anew(nvml: Caller, handle: Handle, described: Gpu) -> bool:
+    """For a few calls, whether the MIG mode or the number of slices has changed."""
+    if _mig_mode(nvml, handle) not in (None, described.mig):
+        return True
+    slots = nvml.ask("nvmlDeviceGetMaxMigDeviceCount", handle) if described.mig else None
+    positions = range(min(slots or 0, _MOST_SLICES))
+    found = [nvml.ask("nvmlDeviceGetMigDeviceHandleByIndex", handle, one) for one in positions]
+    return sum(one is not None for one in found) > len(described.slices)
+
+
 def _mig_mode(nvml: Caller, handle: Handle) -> bool | None:
     """Unknown even when unsupported, so that no failure turns known slices into a whole GPU."""
     modes = nvml.ask("nvmlDeviceGetMigMode", handle)
