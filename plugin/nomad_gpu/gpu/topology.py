@@ -8,6 +8,7 @@ from nomad_gpu.gpu.records import Gpu
 
 # NVML's common-ancestor levels, with the labels of `nvidia-smi topo -m`.
 _PCIE_LABELS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
+_PCIE_CLOSENESS: dict[int | None, int] = {0: 5, 10: 5, 20: 4, 30: 3, 40: 2, 50: 1}
 SWITCHES_ONLY, _ONE_NODE = 20, 40
 
 UNKNOWN = "?"
@@ -36,6 +37,12 @@ class Link(Struct, frozen=True):
         if self.same_numa_node is None and self.pcie_level is not None:
             return Closeness.NUMA if self.pcie_level <= _ONE_NODE else Closeness.NONE
         return Closeness.NUMA if self.same_numa_node else Closeness.NONE
+
+    @property
+    def strength(self) -> tuple[int, int, int]:
+        """NVLinks, PCIe closeness and a shared NUMA node. More is better, and unknown is 0."""
+        pcie = _PCIE_CLOSENESS.get(self.pcie_level, 0)
+        return self.nvlinks or 0, pcie, int(bool(self.same_numa_node))
 
     @property
     def known(self) -> bool:

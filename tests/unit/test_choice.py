@@ -1,0 +1,110 @@
+import random
+import time
+from itertools import combinations
+
+import pytest
+from msgspec.structs import replace
+
+from nomad_gpu.gpu import choice
+from nomad_gpu.gpu.records import Gpu
+
+
+def machine(count, nvlinks=lambda a, b: 0, level=lambda a, b: 40, numa=lambda a: 0):
+    def others(a):
+        return [(b, min(a, b), max(a, b)) for b in range(count) if b != a]
+
+    return [
+        Gpu(
+            str(a),
+            a,
+            "Card",
+            f"bus {a}",
+            numa_node=numa(a),
+            nvswitch_links=0,
+            nvlinks={f"bus {b}": nvlinks(*pair) for b, *pair in others(a) if nvlinks(*pair)},
+            pcie_levels={str(b): level(*pair) for b, *pair in others(a)},
+        )
+        for a in range(count)
+    ]
+
+
+def pairs(count):
+    return machine(count, nvlinks=lambda a, b: 4 * (a // 2 == b // 2))
+
+
+def tangle(rng, count):
+    links = {pair: rng.choice([0, 0, 0, 1, 2]) for pair in combinations(range(count), 2)}
+    levels = {pair: rng.choice([10, 40, 50]) for pair in links}
+    nodes = [rng.randrange(2) for _ in range(count)]
+    return machine(count, lambda *p: links[p], lambda *p: levels[p], nodes.__getitem__)
+
+
+def chosen(free, count, degraded=()):
+    return [gpu.index for gpu in choice.best_set(free, count, degraded)]
+
+
+def sums(gpus):
+    every = list(combinations(gpus, 2))
+    return (
+        sum(a.nvlinks.get(b.pci_address, 0) for a, b in every),
+        sum(6 - a.pcie_levels[b.uuid] // 10 for a, b in every),
+        sum(a.numa_node == b.numa_node for a, b in every),
+    )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_it_agrees_with_brute_force(seed):
+    rng = random.Random(seed)
+    free = tangle(rng, rng.randint(2, 9))
+    degraded = {gpu.uuid for gpu in free if rng.random() < 0.2}
+
+    def rank(its):
+        sound = -sum(gpu.uuid in degraded for gpu in its)
+        return sums(its), sound, sums([gpu for gpu in free if gpu not in its])
+
+    for count in range(1, len(free) + 1):
+        best = max(combinations(free, count), key=rank)
+        assert choice.best_set(free, count, degraded) == list(best)
+
+
+def test_a_job_for_one_takes_a_lone_gpu_before_it_breaks_a_pair():
+    assert chosen(pairs(8)[:5], 1) == [4]
+
+
+def test_a_degraded_gpu_is_taken_last_but_does_not_cost_a_job_its_link():
+    assert chosen(pairs(8)[:3], 1, {"2"}) == [0]
+    assert chosen(pairs(8)[:4], 2, {"0"}) == [2, 3]
+    assert chosen(pairs(8)[:3], 2, {"0"}) == [0, 1]
+
+
+def test_links_that_cannot_be_read_count_for_nothing():
+    blind = [Gpu("8", 8), Gpu("9", 9)]
+    assert chosen(blind + pairs(2), 2) == [0, 1]
+    assert chosen(pairs(2) + blind, 1) == [8]
+
+
+@pytest.mark.parametrize("count", [2, 7, 8, 9, 12])
+def test_sixteen_gpus_take_under_50_ms(count):
+    free, times = tangle(random.Random(0), 16), []
+    for _ in range(5):
+        started = time.process_time()
+        choice.best_set(free, count)
+        times.append(time.process_time() - started)
+    assert min(times) < 0.05
+
+
+def test_sixty_four_gpus_are_served_quickly_and_in_pairs():
+    free, started = pairs(64), time.process_time()
+    random.Random(0).shuffle(free)
+    assert len({index // 2 for index in chosen(free, 32)}) == 16
+    assert time.process_time() - started < 1
+
+
+def test_the_choice_matters_only_where_links_differ():
+    sockets = {"level": lambda a, b: 40 if a // 2 == b // 2 else 50, "numa": lambda a: a // 2}
+    assert choice.matters(pairs(3))
+    assert choice.matters(machine(4, **sockets))
+    assert not choice.matters(pairs(2))
+    assert not choice.matters(machine(4))
+    assert not choice.matters(machine(4, nvlinks=lambda a, b: 18, **sockets))
+    assert not choice.matters(replace(gpu, name=str(gpu.index // 2)) for gpu in pairs(4))
