@@ -93,6 +93,37 @@ types: {
     description = "Codes of reasons that only degrade a GPU, where they would withdraw it.";
   };
 
+  placement = {
+    type = types.enum [
+      "scheduler"
+      "best-linked"
+    ];
+    default = "scheduler";
+    description = ''
+      Who picks a job's GPUs on this node. With `"best-linked"` the plugin does, by their links,
+      and jobs can no longer pin a GPU by its UUID.
+    '';
+  };
+
+  group_name = {
+    type = types.str;
+    default = "";
+    example = "mixed";
+    description = ''
+      One group name for all whole GPUs, so that a task can have cards of several models. When
+      empty, each model is a group.
+    '';
+  };
+
+  mig_type = {
+    type = types.str;
+    default = "gpu";
+    example = "gpu-mig";
+    description = ''
+      Device type of MIG slices. Any but `"gpu"` keeps jobs that ask for `nvidia/gpu` off them.
+    '';
+  };
+
   group_by = {
     type = types.enum [
       "model"

@@ -14,6 +14,7 @@ from nomad_gpu.gpu import selectors
 
 DEFAULT_STATE_DIR = Path("/var/lib/nomad-gpu")
 MAX_REPLICAS = 128
+MAX_NAME = 128
 
 
 class Declaration(NamedTuple):
@@ -94,6 +95,15 @@ def _device_type(text: str) -> str:
     return text
 
 
+def _group_name(text: str) -> str:
+    if len(text) > MAX_NAME or not text.isprintable() or "|" in text or text != text.strip():
+        raise ValueError(
+            f'is not a name of up to {MAX_NAME} printable characters, with no "|" and no space '
+            "at either end"
+        )
+    return text
+
+
 def _address(text: str) -> tuple[str, int] | None:
     if not text:
         return None
@@ -120,6 +130,11 @@ class Settings:
     ignored_reasons: frozenset[str] = _setting(
         "list(string)", [], ["remap-failed"], partial(_codes, ignoring=True)
     )
+    placement: str = _setting(
+        "string", "scheduler", "best-linked", _one_of("scheduler", "best-linked")
+    )
+    group_name: str = _setting("string", "", "mixed", _group_name)
+    mig_type: str = _setting("string", "gpu", "gpu-mig", _device_type)
     group_by: str = _setting("string", "model", "island", _one_of("model", "island"))
     island_by: str = _setting(
         "string", "auto", "numa", _one_of("auto", "nvlink", "pcie_switch", "numa")
@@ -156,13 +171,27 @@ def parse(config: Mapping[str, object]) -> Settings:
         if value is not None:
             values[key] = _convert(key, value)
     settings = Settings(**values, written={key: config[key] for key in values})
+    _check_together(settings)
+    return settings
+
+
+def _check_together(settings: Settings) -> None:
+    if settings.group_by == "island" and settings.placement == "best-linked":
+        raise Error(
+            'placement = "best-linked" chooses among all GPUs of a model, but group_by = "island" '
+            "keeps them apart, so that larger jobs never place; keep only one"
+        )
+    if settings.group_by == "island" and settings.group_name:
+        raise Error(
+            'group_name puts all whole GPUs in one group, but group_by = "island" makes one for '
+            "each island; keep only one"
+        )
     if both := sorted(settings.fatal_xids & settings.ignored_xids):
         raise Error(f"fatal_xids and ignored_xids both have {both}; keep each Xid in only one")
     if codes := sorted(settings.fatal_reasons & settings.ignored_reasons):
         raise Error(
             f"fatal_reasons and ignored_reasons both have {_show(codes)}; keep each in only one"
         )
-    return settings
 
 
 def _convert(key: str, value: object) -> object:

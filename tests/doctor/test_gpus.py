@@ -70,3 +70,14 @@ def test_cuda_leaves_a_held_gpu_alone_even_while_the_agent_is_down(four):
         assert [one["message"] for one in of_cuda(report)][1:] == [
             f"{held[:12]}: not checked: a task holds it, or may"
         ]
+
+
+def test_slots_are_recommended_and_their_need_of_holders_is_said(new_clinic):
+    clinic = new_clinic("nvlink-pairs-4")
+    clinic.agent.add_plugin()
+    assert 'placement = "best-linked"' in clinic.doctor()["best-linked-helps"]["fix"]
+    clinic.agent.add_plugin({"placement": "best-linked"})
+    clinic.serve()
+    report = clinic.doctor()
+    assert "no GPU is chosen for its links" in report["holders-unknown"]["message"]
+    assert "placement" not in {one["link"] for one in report.findings}

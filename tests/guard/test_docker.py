@@ -117,7 +117,7 @@ class Cluster:
 
 @pytest.fixture
 def new_cluster(cleanup, new_agent, new_folder):
-    def start(machine, *, guarded=True, dev=True, docker_config="", client=""):
+    def start(machine, *, guarded=True, dev=True, docker_config="", client="", settings=""):
         need_command("dockerd")
         agent = new_agent(machine, files=True, dev=dev)
         host = Host(agent.sandbox, new_folder(), agent.state_dir)
@@ -128,6 +128,7 @@ def new_cluster(cleanup, new_agent, new_folder):
             daemon = json.loads(engines.example("daemon.json"))
             lines = engines.example("agent.hcl")
             lines = lines.replace("access =", f'state_dir = "{agent.state_dir}"\naccess =')
+            lines = lines.replace("access =", f"{settings}\naccess =")
             lines = lines.replace("allow_runtimes =", f"{docker_config}\nallow_runtimes =")
             (agent.config_dir / "gpu.hcl").write_text(f"{lines}\nclient {{\n{client}\n}}\n")
         docker = cleanup.enter_context(engines.Docker(agent.sandbox, agent.folder, daemon))
@@ -331,3 +332,18 @@ def test_a_containers_process_is_traced_to_its_allocation(new_cluster):
     (container,) = json.loads(cluster.docker.api("GET", "containers/json"))
     details = json.loads(cluster.docker.api("GET", f"containers/{container['Id']}/json"))
     assert allocation_of(details["State"]["Pid"]) == cluster.allocation(job)["ID"]
+
+
+def test_a_slot_grants_its_own_gpu_whatever_moves_later(new_cluster):
+    cluster = new_cluster("nvlink-pairs-4", dev=False, settings='placement = "best-linked"')
+    first = cluster.submit(1, stay=True)
+    before = cluster.report(first)
+    assert before.opens == cluster.host.nodes_for(before.env["NOMAD_GPU_UUIDS"])
+    others = [cluster.report(cluster.submit(1)) for _ in range(2)]
+    cluster.agent.stop()
+    (cluster.agent.state_dir / "slots.json").unlink()
+    cluster.agent.start()
+    cluster.restart(first)
+    assert cluster.report(first).opens == before.opens
+    for report in others:
+        assert report.opens == cluster.host.nodes_for(report.env["NOMAD_GPU_UUIDS"]) != before.opens

@@ -9,8 +9,10 @@ from nomad_gpu.gpu.holds import Hold, Holder
 from nomad_gpu.gpu.inventory import Inventory, after_reboot
 from nomad_gpu.gpu.ledger import Book
 from nomad_gpu.gpu.measures import Readings
+from nomad_gpu.gpu.offering import Offering
 from nomad_gpu.gpu.records import Driver, Gpu, Sample, Slice, Vitals
-from nomad_gpu.node import verdicts
+from nomad_gpu.gpu.slots import SlotBook
+from nomad_gpu.node import admission, verdicts
 from nomad_gpu.node.state import State
 from nomad_gpu.nvml.protocol import Report, Scan
 
@@ -27,8 +29,9 @@ def through_json(value, kind):
     return msgspec.json.decode(msgspec.json.encode(value), type=kind)
 
 
-def hold(device_id, name="Card", allocation="first", *, kind="gpu", answered=True):
-    return Hold(Holder("default", "job", "group", allocation), kind, name, device_id, answered)
+def hold(device_id, name="Card", allocation="first", *, kind="gpu", answered=True, gpu=None):
+    holder = Holder("default", "job", "group", allocation)
+    return Hold(holder, kind, name, device_id, answered, gpu)
 
 
 class Desk:
@@ -36,7 +39,7 @@ class Desk:
 
     def __init__(self, *gpus, holds=None, **config):
         self.gpus, self.holds, self.config, self.now = gpus, holds, config, 0
-        self._start(Inventory(), {}, Book())
+        self._start(Inventory(), {}, Book(), SlotBook())
 
     def look(self, *gpus, pending=()):
         """One report from the worker, of these GPUs from now on."""
@@ -52,7 +55,7 @@ class Desk:
         """The state file is read, with these holds added."""
         self.holds = None if self.holds is None else [*self.holds, *holds]
         known = None if self.holds is None else tuple(self.holds)
-        self.state.observe(known, self.now, self.now)
+        self.state.offering.observe(known, self.now, self.now)
         return self
 
     def wait(self, seconds):
@@ -60,16 +63,20 @@ class Desk:
         return self.read().look()
 
     def reserve(self, *ids):
+        """The UUIDs."""
+        admission.steer(self.state, ids, self.now)
         assert not verdicts.hindrances(self.state, ids)
-        self.state.ledger.reserve(ids)
+        return [device.uuid for device in self.state.offering.reserve(ids).values()]
 
-    def restart(self, *, look=True, book=None, reboot=False, **changes):
+    def restart(self, *, look=True, book=None, slots=None, reboot=False, **changes):
         self.config |= changes
         known = through_json(self.state.inventory, Inventory)
         histories = through_json(self.state.hearing.histories, dict[str, History])
         if reboot:
             known, histories = after_reboot(known), {}
-        self._start(known, histories, through_json(book or self.state.ledger.book, Book), look=look)
+        book = through_json(book or self.state.ledger.book, Book)
+        slots = through_json(slots or self.state.offering.slots.book, SlotBook)
+        self._start(known, histories, book, slots, look=look)
         return self
 
     @property
@@ -89,8 +96,10 @@ class Desk:
         found = verdicts.hindrances(self.state, [device_id])
         return [why.code for its in found.values() for why in its]
 
-    def _start(self, known, histories, book, *, look=True):
-        self.state = State(settings.parse(self.config), known, histories, book, self.now)
+    def _start(self, known, histories, book, slots, *, look=True):
+        parsed = settings.parse(self.config)
+        offering = Offering(book, slots, parsed.ignored_gpu_ids)
+        self.state = State(parsed, known, histories, offering, self.now)
         self.read()
         if look:
             self.look()

@@ -16,7 +16,7 @@ from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.groups import Form, Group
 from nomad_gpu.gpu.records import Driver, Gpu
 from nomad_gpu.node import metrics, node, report
-from nomad_gpu.nomad.stats import STATS
+from nomad_gpu.nomad.stats import SLOT_STAT, STATS
 from nomad_gpu.sim import profile, spec
 
 ROOT = Path(__file__).parents[2]
@@ -41,9 +41,10 @@ def test_attributes():
     numbers = {field.name: 1 for field in msgspec.structs.fields(Gpu) if field.default is None}
     gpu = Gpu("GPU-a", 0, **numbers | {"name": "Card", "compute_capability": 8.0})
     form = Form("gpu", "Card", (gpu.uuid,), gpu.uuid, gpu.uuid)
-    found = attributes(
-        Group("gpu", "Card", ((Device(gpu),),), {gpu.uuid: form}), Driver("1", "1"), ()
-    )
+    found = {}
+    for slots in ({}, {gpu.uuid: "slot-0"}):
+        group = Group("gpu", "Card", ((Device(gpu),),), {gpu.uuid: form}, slots)
+        found |= attributes(group, Driver("1", "1"), ())
     kinds = {str: "string", bool: "bool", int: "int", float: "float"}
     assert table("Attributes") == {
         key.replace("_0", "_N"): one.unit or kinds[type(one.value)] for key, one in found.items()
@@ -51,7 +52,7 @@ def test_attributes():
 
 
 def test_stats():
-    assert table("Stats") == {stat.name: stat.unit for stat in STATS}
+    assert table("Stats") == {stat.name: stat.unit for stat in STATS} | {SLOT_STAT: ""}
 
 
 def test_metrics():

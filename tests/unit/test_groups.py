@@ -10,10 +10,13 @@ A = Gpu("GPU-a", 0, "Card", "0000:01:00.0", memory_bytes=8000 * MIB)
 B = Gpu("GPU-b", 1, "Card", "0000:02:00.0", memory_bytes=4000 * MIB)
 
 
-def arrange(gpus, **sharing):
+def arrange(gpus, layout=None, **sharing):
     found = islands.assign(islands.Islands(), gpus, "auto")
-    forms = groups.forms(devices.devices(gpus), found, Sharing(**sharing), by_island=False)
-    return groups.arrange({form.uuid: form for form in forms}, devices.devices(gpus), found)
+    forms = groups.forms(
+        devices.devices(gpus), found, groups.Layout(Sharing(**sharing), **layout or {})
+    )
+    listed = {form.uuid: form for form in forms}
+    return groups.arrange(listed, devices.devices(gpus), found, {}, frozenset())
 
 
 def values(group, unhealthy=()):
@@ -57,6 +60,37 @@ def test_shared_and_exclusive_gpus_are_never_in_one_group(sharing, expected):
     found = arrange([A, B], replicas=2, **sharing)
     assert {group.key: " ".join(group.offers()) for group in found} == expected
     assert values(found[-1])["memory_per_replica"] == 2000
+
+
+def test_one_name_for_two_models_promises_only_what_both_keep():
+    small = replace(B, name="Small", compute_capability=7.5, display=False, unified_memory=True)
+    large = replace(A, compute_capability=8.6, display=True, power_limit_mw=300_000)
+    (group,) = arrange([large, small], {"group_name": "mixed"})
+    found = values(group, unhealthy={small.uuid})
+    assert (group.key, found["memory"], found["compute_capability"]) == (
+        "nvidia/gpu/mixed",
+        4000,
+        7.5,
+    )
+    assert not found.keys() & {"model", "power", "display_state", "unified_memory"}
+    assert values(*arrange([A, B], {"group_name": "mixed"}))["model"] == "Card"
+
+
+@pytest.mark.parametrize(
+    ("sharing", "expected"),
+    [
+        ({}, "gpu-mig/Half"),
+        ({"replicas": 2}, "gpu-mig/Half"),
+        ({"replicas": 2, "gpu_ids": ("MIG-1",)}, "gpu-mig/Half shared"),
+        ({"replicas": 2, "gpu_ids": ("MIG-1",), "device_type": "gpu-mig"}, "gpu-mig/Half shared"),
+        ({"replicas": 2, "gpu_ids": ("MIG-1",), "device_type": "many"}, "many/Half"),
+    ],
+)
+def test_mig_type_keeps_slices_from_plain_jobs_and_group_name_passes_them_by(sharing, expected):
+    cut = replace(A, mig=True, slices=(Slice("MIG-1", "Half"),))
+    found = arrange([cut, B], {"mig_type": "gpu-mig", "group_name": "all"}, **sharing)
+    kinds = {group.key: values(group)["mig"] for group in found}
+    assert kinds == {f"nvidia/{expected}": True, "nvidia/gpu/all": False}
 
 
 def after(*looks, reserved=()):

@@ -31,6 +31,10 @@ UUID = "GPU-fef8089b-4820-abfc-e83e-94318197576e"
         ("replicas", 129, "129"),
         ("replicas", "0.1", "0.1"),
         ("replicas", True, "true"),
+        ("placement", "best", '"best"'),
+        ("group_name", "a\nb", '"a\\nb"'),
+        ("group_name", "mixed ", '"mixed "'),
+        ("mig_type", "gpu/mig", "gpu/mig"),
         ("group_by", "numa", '"numa"'),
         ("shared_type", "gpu/shared", "gpu/shared"),
         ("metrics_address", "9445", '"9445"'),
@@ -57,6 +61,9 @@ def test_unknown_keys_and_contradictions_are_refused():
         settings.parse({"replica": 2})
     with pytest.raises(Error, match=r"both have \[48\]"):
         settings.parse({"fatal_xids": [48, 13], "ignored_xids": [48]})
+    for other in ({"placement": "best-linked"}, {"group_name": "all"}):
+        with pytest.raises(Error, match=f"{next(iter(other))}.*group_by.*keep only one"):
+            settings.parse({"group_by": "island"} | other)
 
 
 def test_the_schema_has_every_setting():

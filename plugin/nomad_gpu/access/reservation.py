@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from nomad_gpu.access.nodes import Claim, device_nodes
 from nomad_gpu.gpu.devices import Device
+from nomad_gpu.gpu.ids import is_slot, slot_variable
 from nomad_gpu.gpu.records import Gpu
 from nomad_gpu.settings import Settings
 
@@ -29,6 +30,7 @@ def reservation(
         return Reservation({}, [])
     uuids = ",".join(one.uuid for one in claims)
     environment = {"NOMAD_GPU_UUIDS": uuids}
+    environment |= {slot_variable(one): its.uuid for one, its in devices.items() if is_slot(one)}
     if token:
         from nomad_gpu.access import grants  # brings in OpenSSL, at 3 MiB
 

@@ -72,7 +72,8 @@ def _show(link: str, finding: Finding) -> Iterator[Text]:
     yield Text.assemble((finding.level, _STYLES[finding.level]), f"  {link:10}", first)
     yield from (Text(_MARGIN + line) for line in rest)
     if finding.fix:
-        yield from (Text(_MARGIN + line) for line in lines(f"Fix: {finding.fix}", len(_MARGIN)))
+        fix = f"{'Tip' if finding.level == 'pass' else 'Fix'}: {finding.fix}"
+        yield from (Text(_MARGIN + line) for line in lines(fix, len(_MARGIN)))
     # Never wrapped, so that they can be pasted.
     yield from (Text.assemble(_MARGIN, "  ", (printable(one), "bold")) for one in finding.commands)
 

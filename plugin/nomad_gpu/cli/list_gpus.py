@@ -16,6 +16,7 @@ from rich.text import Text
 
 from nomad_gpu.cli import options, source
 from nomad_gpu.gpu import selectors
+from nomad_gpu.gpu.ids import is_slot
 from nomad_gpu.gpu.records import MIB
 from nomad_gpu.node.allocations import memory_by_allocation
 from nomad_gpu.node.status import DeviceStatus, Status
@@ -88,6 +89,7 @@ def _device_json(device: DeviceStatus) -> dict[str, Any]:
 def _table(status: Status, width: int) -> RenderableType:
     """Columns of words, with what would not fit in one on lines of its own."""
     short = selectors.short([*(device.uuid for device in status.devices), *status.unoffered])
+    cards = selectors.short(gpu.uuid for gpu in status.inventory.gpus)
     unoffered = [
         Text(f"{short[card]} offers nothing: {why}") for card, why in status.unoffered.items()
     ]
@@ -101,7 +103,9 @@ def _table(status: Status, width: int) -> RenderableType:
     lines: list[RenderableType] = [_line(_HEADER, widths, width, "bold")]
     for device, row in zip(status.devices, rows, strict=True):
         lines.append(_line(row, widths, width, _STYLES[row[_HEALTH]]))
-        notes = [holder.describe() for holder in device.holders or ()]
+        notes = [f"slice of {cards[device.gpu_uuid]}"] if device.gpu_uuid != device.uuid else []
+        notes += (f"offered as {one}" for one in device.ids if is_slot(one))
+        notes += (holder.describe() for holder in device.holders or ())
         if device.reason and device.reason != status.problem:
             notes.append(device.reason)
         notes += map(str, device.degraded)

@@ -4,10 +4,8 @@ import argparse
 import json
 from itertools import combinations
 
-from msgspec.structs import replace
-
 from nomad_gpu.cli import options, source
-from nomad_gpu.gpu import selectors, topology
+from nomad_gpu.gpu import nvlinks, selectors, topology
 from nomad_gpu.gpu.records import Gpu
 from nomad_gpu.node.status import GroupStatus, Status
 
@@ -20,6 +18,9 @@ _LEGEND = {
     "SYS": "SYS   across NUMA nodes",
     topology.UNKNOWN: "?     unknown; only what was read counts towards an island",
 }
+_RECOMMENDATION = """\
+Some of these GPUs are better linked than others, and Nomad picks blindly. To give unchanged jobs
+the best free set, set placement = "best-linked" in the plugin's config, with no group_by."""
 _CONSTRAINT = """\
   device {key} {{
     count = {count}
@@ -42,26 +43,14 @@ def run(arguments: argparse.Namespace) -> int:
     source.require_gpus(status)
     offered = {device.gpu_uuid for device in status.devices}
     live = {gpu.uuid: gpu for gpu in status.live}
-    gpus = [_as_now(gpu, live) for gpu in status.inventory.gpus if gpu.uuid in offered]
+    gpus = [nvlinks.as_now(gpu, live) for gpu in status.inventory.gpus if gpu.uuid in offered]
     if arguments.json:
         options.print_json(_as_json(status, gpus))
     else:
-        advice = (_advice(status, group, gpus) for group in status.groups)
+        advice = [_RECOMMENDATION] * status.slots_would_help
+        advice += (_advice(status, group, gpus) for group in status.groups)
         print(_matrix(gpus), *_down(status, gpus), _islands(status, gpus), *advice, sep="\n\n")
     return 0
-
-
-def _as_now(gpu: Gpu, live: dict[str, Gpu]) -> Gpu:
-    """The inventory also counts links that are down, so that islands hold still."""
-    now = live.get(gpu.uuid)
-    if now is None or now.nvlinks is None:
-        return gpu
-    # One end may be read minutes before the other.
-    ends = {one.pci_address: one.nvlinks for one in live.values() if one.nvlinks is not None}
-    up = {
-        far: n for far, n in now.nvlinks.items() if far not in ends or gpu.pci_address in ends[far]
-    }
-    return replace(gpu, nvlinks=up, nvswitch_links=now.nvswitch_links)
 
 
 def _members(status: Status, gpus: list[Gpu]) -> dict[int, list[Gpu]]:
@@ -81,6 +70,7 @@ def _as_json(status: Status, gpus: list[Gpu]) -> dict[str, object]:
             {"a": a.uuid, "b": b.uuid, "link": k.label if k.known else None, "nvswitch": k.nvswitch}
             for a, b, k in links
         ],
+        "best_linked_helps": status.slots_would_help,
         "island_by": status.inventory.islands.closeness.name.lower(),
         "islands": [
             {"number": number, "gpus": [gpu.uuid for gpu in members]}
@@ -121,6 +111,10 @@ def _islands(status: Status, gpus: list[Gpu]) -> str:
 
 
 def _advice(status: Status, group: GroupStatus, gpus: list[Gpu]) -> str:
+    if "placement" in group.attributes:
+        if status.holders_unknown:
+            return f"{group.key} is in slots, but no GPU is chosen: {status.holders_unknown}."
+        return f"{group.key} is in slots; each job gets the best-linked GPUs that are free."
     count, size = int(group.attributes["island_count"]), group.attributes["island_size"]
     if count == 1:
         return f"{group.key} lies within one island; jobs need no constraint."

@@ -39,6 +39,7 @@ def judge(facts: Facts, advice: Advice, seconds: float) -> Chain:
     chain |= {
         "scheduler": [*check_nomad.scheduler(facts.nomad, nvml, broken)],
         "holders": [*check_nomad.holders(nvml)],
+        "placement": [*check_nomad.placement(nvml)],
         "docker": [*check_engines.docker(facts.engines, settings, advice.program)],
         "toolkit": [*check_engines.toolkit(facts.engines, nvml.status)],
         "isolation": [*check_engines.isolation(facts.engines, settings, advice.program)],

@@ -37,7 +37,10 @@ def holders(nvml: Nvml) -> Iterator[Finding]:
     if not status or not nvml.from_plugin or status.mode == "disabled":
         return
     if why := status.holders_unknown:
-        message = f"holders are unknown, so a GPU that changes form needs a drain: {why.what}"
+        cost = "a GPU that changes form needs a drain"
+        if status.config.get("placement") == "best-linked":
+            cost = f"no GPU is chosen for its links, and {cost}"
+        message = f"holders are unknown, so {cost}: {why.what}"
         yield warning("holders-unknown", message, sentence(why.remedy))
     elif any(device.holders is None for device in status.devices):
         message = "holders are unknown: the plugin that runs is older than this command"
@@ -45,6 +48,17 @@ def holders(nvml: Nvml) -> Iterator[Finding]:
     else:
         held = sum(bool(device.holders) for device in status.devices)
         yield passed(f"the agent's state file is read; {count(held, 'device')} held")
+
+
+def placement(nvml: Nvml) -> Iterator[Finding]:
+    """Advice, and no warning: jobs that pin a GPU are a good reason to go without."""
+    if nvml.status and nvml.status.slots_would_help:
+        yield Finding(
+            "pass",
+            "best-linked-helps",
+            "some GPUs are better linked than others, and Nomad picks among them blindly",
+            'Unless jobs pin GPUs by UUID, set placement = "best-linked", with no group_by.',
+        )
 
 
 def scheduler(nomad: Nomad, nvml: Nvml, broken_before: bool) -> Iterator[Finding]:
@@ -92,8 +106,12 @@ def _node(node: Node) -> Iterator[Finding]:
 def _devices(node: Node, nvml: Nvml, broken_before: bool) -> Finding:
     status = nvml.status
     expected = {device.uuid for device in status.devices} if status else set()
-    shown = set(map(uuid_of, node.devices))  # replicas count once
-    healthy = {uuid_of(one) for one, why in node.devices.items() if not why}
+    behind = {one: d.uuid for d in status.devices for one in d.ids} if status else {}
+    uuids = {one: behind.get(one) or uuid_of(one) for one in node.devices}  # replicas count once
+    shown, healthy = (
+        set(uuids.values()),
+        {uuids[one] for one, why in node.devices.items() if not why},
+    )
     if not shown or expected - shown:
         message = "Nomad shows no GPU on this node"
         if expected:

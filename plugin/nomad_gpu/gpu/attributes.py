@@ -9,6 +9,8 @@ from nomad_gpu.gpu.groups import Group, size
 from nomad_gpu.gpu.records import MIB, Driver, Gpu
 from nomad_gpu.gpu.topology import Closeness, link
 
+_Value = str | int | float | bool | None
+
 
 class Attribute(NamedTuple):
     value: str | int | float | bool
@@ -16,15 +18,38 @@ class Attribute(NamedTuple):
 
 
 def attributes(group: Group, driver: Driver, unhealthy: Collection[str]) -> dict[str, Attribute]:
-    members = group.devices
-    gpus = [device.gpu for device in members]
-    memory = _memory_mib(members, unhealthy)
-    serving = [device for device in members if device.uuid not in unhealthy]
-    # One that is kept in an old form is unhealthy, and must not speak for the rest.
-    model, replicas = (serving or members)[0].model, group.replicas(serving or members)
+    members = group.current
+    serving = [device for device in group.devices if device.uuid not in unhealthy]
+    replicas = group.replicas(members)
+    models = {device.model for device in members}
+    each = [_of_model([d for d in members if d.model == model], unhealthy) for model in models]
     found = {
-        "model": (model, ""),
-        "memory": (memory, "MiB"),
+        key: (_common([its[key][0] for its in each]), unit) for key, (_, unit) in each[0].items()
+    }
+    memory = found["memory"][0]
+    found |= {
+        "driver_version": (driver.version, ""),
+        "cuda_version": (driver.cuda_version, ""),
+        # Nomad wakes a blocked job only for a node class that it has not yet ruled out. Health is
+        # no part of the class, so without this a job would go on waiting for a GPU that is back.
+        "healthy_count": (sum(len(group.ids(device)) for device in serving), ""),
+        "shared": (replicas > 1, ""),
+        "replicas": (replicas, ""),
+        "memory_per_replica": (memory // replicas if isinstance(memory, int) else None, "MiB"),
+    }
+    known = {
+        key: Attribute(value, unit) for key, (value, unit) in found.items() if value is not None
+    }
+    return known | _islands(group)
+
+
+def _of_model(members: list[Device], unhealthy: Collection[str]) -> dict[str, tuple[_Value, str]]:
+    """Cards of one model speak for one that cannot be read."""
+    gpus = [device.gpu for device in members]
+    return {
+        "model": (members[0].model, ""),
+        "mig": (bool(members[0].part), ""),
+        "memory": (_memory_mib(members, unhealthy), "MiB"),
         "unified_memory": (any(gpu.unified_memory for gpu in gpus), ""),
         "bar1": (_least((device.own.bar1_bytes for device in members), MIB), "MiB"),
         "power": (_least((gpu.power_limit_mw for gpu in gpus), 1000), "W"),
@@ -37,19 +62,15 @@ def attributes(group: Group, driver: Driver, unhealthy: Collection[str]) -> dict
         ),
         "display_state": (_state(gpu.display for gpu in gpus), ""),
         "persistence_mode": (_state(gpu.persistence for gpu in gpus), ""),
-        "driver_version": (driver.version, ""),
-        "cuda_version": (driver.cuda_version, ""),
-        # Nomad wakes a blocked job only for a node class that it has not yet ruled out. Health is
-        # no part of the class, so without this a job would go on waiting for a GPU that is back.
-        "healthy_count": (len(serving) * replicas, ""),
-        "shared": (replicas > 1, ""),
-        "replicas": (replicas, ""),
-        "memory_per_replica": (memory and memory // replicas, "MiB"),
     }
-    known = {
-        key: Attribute(value, unit) for key, (value, unit) in found.items() if value is not None
-    }
-    return known | _islands(group)
+
+
+def _common(values: list[_Value]) -> _Value:
+    """What holds for each of several models: the least amount, or what all of them say."""
+    amounts = [one for one in values if isinstance(one, int | float) and not isinstance(one, bool)]
+    if len(amounts) == len(values):
+        return min(amounts)
+    return values[0] if len(set(values)) == 1 else None
 
 
 def _islands(group: Group) -> dict[str, Attribute]:
@@ -57,16 +78,18 @@ def _islands(group: Group) -> dict[str, Attribute]:
     weakest = min(
         (link(a, b).closeness for a, b in combinations(largest, 2)), default=Closeness.NONE
     )
-    return {
+    found = {
         "interconnect": Attribute(weakest.name.lower()),
         "island_size": Attribute(size(group.islands[0])),
-        # Nomad caches feasibility by node class, which leaves out "unique." keys. The count is
-        # part of the class, so all nodes of a class have the same keys.
+        # Nomad caches feasibility by node class, which leaves out "unique." keys. The count and
+        # the placement are part of the class, so all nodes of a class have the same keys.
         "island_count": Attribute(len(group.islands)),
-        **{
-            f"unique.island_{number}": Attribute(",".join(group.offers(island)))
-            for number, island in enumerate(group.islands)
-        },
+    }
+    if any(device.uuid in group.slots for device in group.current):
+        return found | {"placement": Attribute("best-linked")}
+    return found | {
+        f"unique.island_{number}": Attribute(",".join(group.offers(island)))
+        for number, island in enumerate(group.islands)
     }
 
 

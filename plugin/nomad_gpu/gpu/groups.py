@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 from nomad_gpu.gpu.devices import Device
-from nomad_gpu.gpu.ids import device_ids
+from nomad_gpu.gpu.ids import behind_slot, device_ids, slot_number
 from nomad_gpu.gpu.islands import Islands
 from nomad_gpu.gpu.records import Gpu, Slice
 from nomad_gpu.gpu.sharing import Sharing
@@ -29,12 +29,28 @@ class Form(Struct, frozen=True):
     uuid: str
     card: str | None  # the physical GPU's UUID, unless it is a slice that we never saw
 
+    @property
+    def in_slot(self) -> bool:
+        return self.ids == (behind_slot(self.uuid),)
+
+
+class Layout(Struct, frozen=True):
+    """The settings that decide forms."""
+
+    sharing: Sharing = Sharing()
+    by_island: bool = False
+    slots: bool = False
+    group_name: str = ""
+    mig_type: str = TYPE
+
 
 class Group(Struct, frozen=True):
     type: str
     name: str
     islands: tuple[tuple[Device, ...], ...]  # this group's part of each, largest first
     forms: dict[str, Form]  # by UUID
+    slots: dict[str, str] = {}  # likewise, of those that are in one
+    leaving: frozenset[str] = frozenset()  # those that are only kept in an old form
 
     @property
     def key(self) -> str:
@@ -44,8 +60,14 @@ class Group(Struct, frozen=True):
     def devices(self) -> list[Device]:
         return [device for island in self.islands for device in island]
 
+    @property
+    def current(self) -> list[Device]:
+        """Those that speak for the group."""
+        return [one for one in self.devices if one.uuid not in self.leaving] or self.devices
+
     def ids(self, device: Device) -> tuple[str, ...]:
-        return self.forms[device.uuid].ids
+        slot = self.slots.get(device.uuid)
+        return (slot,) if slot else self.forms[device.uuid].ids
 
     def replicas(self, devices: Iterable[Device] | None = None) -> int:
         """The most that any has. They differ only while one is kept in an old form."""
@@ -54,9 +76,11 @@ class Group(Struct, frozen=True):
     def offers(self, devices: Iterable[Device] | None = None) -> dict[str, Device]:
         """Devices by the IDs that Nomad knows them under, in topology order.
 
-        Nomad tends to pick neighbours, so the replicas of one GPU are kept apart.
+        Nomad tends to pick neighbours, so the replicas of one GPU are kept apart. Slots go by
+        number, so that Nomad is told nothing when healthy GPUs change places.
         """
         listed = self.devices if devices is None else list(devices)
+        listed.sort(key=lambda device: slot_number(self.slots.get(device.uuid, "")) or 0)
         ids = [self.ids(device) for device in listed]
         return {
             its[replica]: device
@@ -66,39 +90,45 @@ class Group(Struct, frozen=True):
         }
 
 
-def forms(
-    devices: Iterable[Device], islands: Islands, sharing: Sharing, *, by_island: bool
-) -> list[Form]:
+def forms(devices: Iterable[Device], islands: Islands, layout: Layout) -> list[Form]:
     """How the settings would have each device listed."""
-    numbers, found = islands.numbers, []
+    numbers, sharing, found = islands.numbers, layout.sharing, []
     for device in devices:
         card, replicas = device.gpu.uuid, sharing.replicas_of(device)
-        kind = sharing.device_type if replicas > 1 else TYPE
-        name = f"{device.model} island {numbers[card]}" if by_island else device.model
-        # Of two groups with one key Nomad schedules only the last, so a mixed node needs two.
-        if replicas > 1 and kind == TYPE and sharing.gpu_ids:
-            name += " shared"
-        found.append(Form(kind, name, device_ids(device.uuid, replicas), device.uuid, card))
+        kind = layout.mig_type if device.part else TYPE
+        name = device.model if device.part else layout.group_name or device.model
+        name += f" island {numbers[card]}" if layout.by_island else ""
+        ids = device_ids(device.uuid, replicas)
+        if replicas > 1 and sharing.device_type not in (TYPE, kind):
+            kind = sharing.device_type
+        elif replicas > 1 and sharing.gpu_ids:
+            name += " shared"  # of two groups with one key, Nomad schedules only the last
+        elif replicas == 1 and layout.slots and not device.part:
+            ids = (behind_slot(card),)
+        found.append(Form(kind, name, ids, device.uuid, card))
     return found
 
 
 def arrange(
-    listed: Mapping[str, Form], devices: Iterable[Device], islands: Islands
+    listed: Mapping[str, Form],
+    devices: Iterable[Device],
+    islands: Islands,
+    slots: Mapping[str, str],
+    leaving: frozenset[str],
 ) -> tuple[Group, ...]:
-    """`listed` has the form of each device, by UUID."""
+    """`listed` has the form of each device, and `slots` its slot if it takes one, by UUID."""
     numbers = islands.numbers
     found: dict[tuple[str, str], dict[int, list[Device]]] = defaultdict(dict)
     for device in sorted(devices, key=lambda d: (numbers[d.gpu.uuid], bus_order(d.gpu), d.uuid)):
         form = listed[device.uuid]
         found[form.type, form.name].setdefault(numbers[device.gpu.uuid], []).append(device)
-    return tuple(
-        Group(
-            *key,
-            islands=tuple(sorted(map(tuple, parts.values()), key=lambda part: -size(part))),
-            forms={device.uuid: listed[device.uuid] for part in parts.values() for device in part},
-        )
-        for key, parts in found.items()
-    )
+    arranged = []
+    for key, parts in found.items():
+        its = {device.uuid: listed[device.uuid] for part in parts.values() for device in part}
+        largest_first = sorted(map(tuple, parts.values()), key=lambda part: -size(part))
+        in_slots = {uuid: slots[uuid] for uuid, form in its.items() if form.in_slot}
+        arranged.append(Group(*key, tuple(largest_first), its, in_slots, leaving.intersection(its)))
+    return tuple(arranged)
 
 
 def device_of(form: Form, gpu: Gpu) -> Device:

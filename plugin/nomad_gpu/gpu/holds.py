@@ -25,6 +25,7 @@ class Hold(Struct, frozen=True):
     name: str
     id: str
     answered: bool = False  # Reserve has answered for it, so a task may have the device open
+    gpu: str | None = None  # of a slot: the UUID in that answer
 
 
 def holders(holds: Iterable[Hold]) -> tuple[Holder, ...]:

@@ -4,6 +4,7 @@ The guard loads this, so it imports nothing.
 """
 
 _REPLICA = "::"
+_SLOT = "slot-"
 
 
 def device_ids(uuid: str, replicas: int) -> tuple[str, ...]:
@@ -19,3 +20,32 @@ def uuid_of(device_id: str) -> str:
 
 def is_slice(uuid: str) -> bool:
     return uuid.startswith("MIG-")
+
+
+def slot_id(number: int) -> str:
+    """A stand-in for whichever GPU Reserve will choose. It must not look like any one's ID."""
+    return f"{_SLOT}{number}"
+
+
+def slot_number(device_id: str) -> int | None:
+    digits = device_id.removeprefix(_SLOT)
+    return int(digits) if digits != device_id and digits.isdecimal() and len(digits) < 5 else None
+
+
+def is_slot(device_id: str) -> bool:
+    return slot_number(device_id) is not None
+
+
+def slot_variable(slot: str) -> str:
+    """In Reserve's answer, it has the slot's GPU. Nomad stores that answer with the task."""
+    return f"NOMAD_GPU_SLOT_{slot_number(slot)}"
+
+
+def behind_slot(uuid: str) -> str:
+    """What the ledger and the grants call a GPU that is offered in a slot, whichever that is."""
+    return f"{uuid}{_REPLICA}slot"
+
+
+def lasting_id(device_id: str, uuid: str) -> str:
+    """For this offer of this device, an ID that never comes to mean another."""
+    return behind_slot(uuid) if is_slot(device_id) else device_id

@@ -70,6 +70,10 @@ class Ledger:
         return Book(told, self.booked, self._dismissed)
 
     @property
+    def leaving(self) -> frozenset[str]:
+        return frozenset(self._leaving)
+
+    @property
     def cautious(self) -> set[str]:
         """The devices that may be held for all we know, and so are best left as they are."""
         return {form.uuid for form in self.booked} if self.holds is None else set()
@@ -136,10 +140,13 @@ class Ledger:
         self._overdue.update(hold for one in ids for hold in self.rivals(one))
         self._settle(now)
 
-    def dismiss(self, alloc_id: str, now: float) -> None:
+    def give_notice_anew(self, uuids: Iterable[str], now: float) -> None:
+        """These have moved to slots that the servers may take for healthy."""
+        self._leaving |= {uuid: now for uuid in uuids if uuid in self._leaving}
+
+    def dismiss(self, alloc_id: str) -> None:
         """Nomad keeps the record of an allocation that it failed to restore, and never ends it."""
         self._dismissed += (alloc_id,)
-        self.observe(self.holds, self._read_at, now)
 
     def forget(self, uuids: Collection[str], now: float) -> None:
         """Take an operator's word that these devices are drained, if there is none better."""

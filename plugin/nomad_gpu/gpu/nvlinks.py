@@ -6,6 +6,8 @@ NVML shows both alike: a PCIe card with no bridge has every port down, as has a 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from nomad_gpu.gpu import reasons
 from nomad_gpu.gpu.reasons import Reason
 from nomad_gpu.gpu.records import Gpu
@@ -42,6 +44,19 @@ def judge(
         elif up < expected:
             found[gpu.uuid] = reasons.NVLINKS_DOWN.about(up=up, expected=expected)
     return found
+
+
+def as_now(gpu: Gpu, live: Mapping[str, Gpu]) -> Gpu:
+    """Without the links that are down, which the inventory keeps so that islands hold still."""
+    now = live.get(gpu.uuid)
+    if now is None or now.nvlinks is None:
+        return gpu
+    # One end may be read minutes before the other.
+    ends = {one.pci_address: one.nvlinks for one in live.values() if one.nvlinks is not None}
+    up = {
+        far: n for far, n in now.nvlinks.items() if far not in ends or gpu.pci_address in ends[far]
+    }
+    return replace(gpu, nvlinks=up, nvswitch_links=now.nvswitch_links)
 
 
 def _expected(gpu: Gpu, known: Collection[Gpu]) -> int:

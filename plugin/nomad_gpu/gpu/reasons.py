@@ -221,6 +221,11 @@ REGROUPED = _row(
     "its group or IDs changed after it was reserved, so Nomad could book it twice",
     "drain the node, then run `nomad-gpu reset-health --all`",
 )
+SLOTS_UNKNOWN = _row(
+    "slots-unknown",
+    "there is no map of the slots and holders are unknown, so a task may have this GPU",
+    "see `nomad-gpu doctor`, or drain the node and run `nomad-gpu reset-health --all`",
+)
 
 # NVML as a whole cannot be used.
 NO_BINDING = _row(
@@ -278,6 +283,6 @@ GRANTS_UNSAVED = _row(
 
 # To serve in spite of one of these could book a card twice, or defy the operator.
 NEVER_IGNORED = OF_FORM | {
-    row.code
-    for row in (REGROUPED, STILL_HELD, GONE, DISABLED, RELEASED, ALL_IGNORED, GRANTS_UNSAVED)
+    *(row.code for row in (REGROUPED, SLOTS_UNKNOWN, STILL_HELD, GONE, GRANTS_UNSAVED)),
+    *(row.code for row in (DISABLED, RELEASED, ALL_IGNORED)),
 }

@@ -4,16 +4,18 @@ import asyncio
 import logging
 import time
 from collections.abc import Collection, Iterable
-from contextlib import suppress
-from itertools import chain, count
+from contextlib import nullcontext, suppress
+from itertools import chain
 
 from nomad_gpu.errors import Error
-from nomad_gpu.gpu import reasons
+from nomad_gpu.gpu import choice, nvlinks, reasons
 from nomad_gpu.gpu.devices import Device
+from nomad_gpu.gpu.ids import is_slot
 from nomad_gpu.gpu.ledger import NOTICE_SECONDS
 from nomad_gpu.gpu.reasons import Reason
 from nomad_gpu.node import verdicts
 from nomad_gpu.node.node import Node
+from nomad_gpu.node.state import State
 from nomad_gpu.node.store import DISK_SECONDS
 
 # Longer than eight GPUs take to attach, and than Nomad's default max_kill_timeout of 30 s.
@@ -40,34 +42,65 @@ class Wait:
         return now - self._failed >= NOTICE_SECONDS
 
 
-async def admit(node: Node, device_ids: Collection[str]) -> dict[str, Device]:
-    """The devices by ID, once they are fit for a task and their booking is on disk."""
-    if not node.settings.enabled:
-        raise Error(str(reasons.DISABLED))
-    wait = Wait(time.monotonic())
-    await node.read_holders(reserving=device_ids)
-    for look in count():
-        if not (found := verdicts.hindrances(node.state, device_ids)):
-            break
-        said = ". ".join(f"{uuid}: {reasons.join(why)}" for uuid, why in found.items())
-        if not look:
-            log.info("a reservation waits", extra={"reason": said})
-        if wait.is_over(chain(*found.values()), time.monotonic()):
-            log.warning("a reservation is refused", extra={"reason": said})
-            node.refuse(device_ids)
-            raise Error(said)
-        await asyncio.sleep(_LOOK_SECONDS)
-        await node.read_holders()
-    devices = node.reserve(device_ids)
-    await _store(node)
-    return devices
+class Admission:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._moving = asyncio.Lock()  # until a move is stored, it may have to be undone
+
+    async def admit(self, device_ids: Collection[str]) -> dict[str, Device]:
+        """The devices by ID, once they are fit for a task and their booking is on disk."""
+        node = self._node
+        if not node.settings.enabled:
+            raise Error(str(reasons.DISABLED))
+        wait, waited = Wait(time.monotonic()), False
+        await node.read_holders(reserving=device_ids)
+        while True:
+            async with self._moving if any(map(is_slot, device_ids)) else nullcontext():
+                undo = steer(node.state, device_ids, time.monotonic())
+                if not (found := verdicts.hindrances(node.state, device_ids)):
+                    if (devices := await self._book(device_ids, undo)) is not None:
+                        return devices
+                    continue
+            said = ". ".join(f"{uuid}: {reasons.join(why)}" for uuid, why in found.items())
+            if not waited:
+                waited = True
+                log.info("a reservation waits", extra={"reason": said})
+            if wait.is_over(chain(*found.values()), time.monotonic()):
+                log.warning("a reservation is refused", extra={"reason": said})
+                node.state.ledger.give_up(node.state.offering.lasting(device_ids), time.monotonic())
+                node.publish()
+                raise Error(said)
+            await asyncio.sleep(_LOOK_SECONDS)
+            await node.read_holders()
+
+    async def _book(self, ids: Collection[str], undo: dict[str, str]) -> dict[str, Device] | None:
+        """A disk that fails costs no task its GPU, but only the choice of one: a restart would
+        bring back the old map. The booking stands in memory, and in Nomad's own state file."""
+        node, offering = self._node, self._node.state.offering
+        devices = offering.reserve(ids)
+        node.publish()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DISK_SECONDS):
+                if not node.store or await node.store.flush():
+                    return devices
+        if undo:
+            log.warning("no GPU is chosen for its links, since state_dir cannot be written")
+            offering.move(undo, time.monotonic())
+            node.publish()
+            return None
+        log.warning("a reservation is served, though its booking is not yet in state_dir")
+        return devices
 
 
-async def _store(node: Node) -> None:
-    """A disk that fails costs no task its GPU. The booking stands in memory until it can be
-    written, and Nomad's own state file has it too."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(DISK_SECONDS):
-            if not node.store or await node.store.flush():
-                return
-    log.warning("a reservation is served, though its booking is not yet in state_dir")
+def steer(state: State, device_ids: Collection[str], now: float) -> dict[str, str]:
+    """Put the best sound GPUs behind the slots among these. Gives what would undo that."""
+    if not any(map(is_slot, device_ids)):
+        return {}
+    unhealthy, degraded = verdicts.judge(state)
+    gpus = {gpu.uuid: gpu for gpu in state.inventory.gpus if gpu.uuid not in unhealthy}
+
+    def choose(uuids: list[str], count: int) -> list[str]:
+        free = [nvlinks.as_now(gpus[uuid], state.live) for uuid in uuids]
+        return [gpu.uuid for gpu in choice.best_set(free, count, degraded)]
+
+    return state.offering.steer(device_ids, gpus, choose, now)

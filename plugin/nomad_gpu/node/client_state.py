@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from nomad_gpu.gpu.groups import VENDOR
 from nomad_gpu.gpu.holds import Hold, Holder
+from nomad_gpu.gpu.ids import is_slot, slot_variable
 from nomad_gpu.node.bolt import Bucket, Contents, FormatError
 
 _T = TypeVar("_T")
@@ -56,6 +57,7 @@ class _TaskState(_Record):
 
 class _Hook(_Record):
     prestart_done: bool
+    env: msgspec.Raw = msgspec.Raw()  # decoded only in our own answer for a slot
 
 
 class _LocalState(_Record):
@@ -96,10 +98,10 @@ def _holds_of(stored: Contents) -> Iterator[Hold]:
         return
     holder = Holder(allocation.namespace, allocation.job_id, allocation.task_group, allocation.id)
     for task, device in devices:
-        answered = _has_reserved(tasks[task])
-        yield from (
-            Hold(holder, device.type, device.name, one, answered) for one in device.ids or ()
-        )
+        answer = _answer(tasks[task])
+        for one in device.ids or ():
+            gpu = _gpu_in(answer, one) if answer and is_slot(one) else None
+            yield Hold(holder, device.type, device.name, one, bool(answer), gpu)
 
 
 def _is_dead(task: Contents, allocation: _Allocation) -> bool:
@@ -109,10 +111,18 @@ def _is_dead(task: Contents, allocation: _Allocation) -> bool:
     return allocation.client_status in ("complete", "failed")
 
 
-def _has_reserved(task: Contents) -> bool:
+def _answer(task: Contents) -> _Hook | None:
     stored = _decode(task, b"local_state", _LocalState)
     hook = stored.hooks.get("devices") if stored and stored.hooks else None
-    return bool(hook and hook.prestart_done)
+    return hook if hook and hook.prestart_done else None
+
+
+def _gpu_in(answer: _Hook, slot: str) -> str:
+    try:
+        variables = msgspec.msgpack.decode(answer.env, type=dict[str, msgspec.Raw])
+        return msgspec.msgpack.decode(variables[slot_variable(slot)], type=str)
+    except (KeyError, ValueError, msgspec.DecodeError):
+        raise FormatError(f"the reservation of {slot} names no GPU") from None
 
 
 def _decode(stored: Contents, key: bytes, kind: type[_T]) -> _T | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +14,7 @@ from nomad_gpu.access.reservation import alias, claim
 from nomad_gpu.errors import Error
 from nomad_gpu.gpu import reasons
 from nomad_gpu.gpu.devices import Device
+from nomad_gpu.gpu.ids import lasting_id
 from nomad_gpu.gpu.records import Gpu
 from nomad_gpu.node.node import Node
 from nomad_gpu.node.store import DISK_SECONDS
@@ -35,10 +36,10 @@ class Grantor:
         self._saved: Grants | None = None
         self._stamp: files.Stamp = None
 
-    async def issue(self, device_ids: Collection[str]) -> str:
+    async def issue(self, devices: Mapping[str, Device]) -> str:
         """A token for these devices, once its grant is on disk."""
         token = grants.new_token()
-        await self._save(token, device_ids)
+        await self._save(token, [lasting_id(one, its.uuid) for one, its in devices.items()])
         return token
 
     async def run(self) -> None:
@@ -56,7 +57,7 @@ class Grantor:
     def _present(self) -> dict[str, Device]:
         """By ID. The numbers that a missing device had may be another's by now."""
         state = self._node.state
-        return {one: device for one, device in state.offers.items() if state.located(device)}
+        return {lasting_id(one, d.uuid): d for one, d in state.offers.items() if state.located(d)}
 
     async def _save(self, token: str | None = None, device_ids: Collection[str] = ()) -> None:
         present, held = self._present(), self._node.state.ledger.held_ids()

@@ -1,9 +1,11 @@
 """Follows the state file of the agent that launched the plugin, to know who holds each GPU."""
 
 import asyncio
+import logging
 import math
 import os
 import time
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -31,6 +33,8 @@ UNREADABLE = Reason("unreadable", "the agent's client/state.db cannot be read ({
 INCOMPLETE = Reason(
     "incomplete", "the agent's client/state.db lacks an allocation that reserved a GPU", _REPORT
 )
+
+log = logging.getLogger(__name__)
 
 
 class StateFile:
@@ -79,3 +83,29 @@ class StateFile:
             if time.monotonic() - asked > _BUSY_SECONDS:
                 return UNREADABLE.about(error="it changes faster than it can be copied")
             time.sleep(0.002)
+
+
+class Follower:
+    """Reads the file for a node, and says when holders become unknown or known."""
+
+    def __init__(self, file: StateFile | None, *, slots: bool) -> None:
+        self.file = file
+        self.unknown: Reason | None = NOT_YET if file else NO_AGENT
+        self._slots = slots
+        self._incomplete = False  # the file lacked the caller of the latest Reserve
+
+    async def read(self, reserving: Collection[str]) -> tuple[Hold, ...] | None:
+        """Nomad stores an allocation before it reserves, so each Reserve tests the file."""
+        found = await self.file.read() if self.file else NO_AGENT
+        if not isinstance(found, Reason):
+            if reserving:
+                self._incomplete = not {hold.id for hold in found} >= set(reserving)
+            found = INCOMPLETE if self._incomplete else found
+        before, self.unknown = self.unknown, found if isinstance(found, Reason) else None
+        if not self.unknown and before not in (None, NOT_YET):
+            log.info("who holds the GPUs is known again")
+        elif self.unknown not in (None, before) and self._slots:
+            log.warning("who holds the GPUs is unknown, so none is chosen for its links: %s", found)
+        elif self.unknown not in (None, before, NO_FILE):  # dev mode is no surprise
+            log.warning("who holds the GPUs is unknown: %s", found)
+        return None if isinstance(found, Reason) else found

@@ -11,14 +11,11 @@ from nomad_gpu.gpu import reasons
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.groups import Group
 from nomad_gpu.gpu.health import COMPANION_SECONDS
-from nomad_gpu.gpu.inventory import Inventory
-from nomad_gpu.gpu.ledger import Book
 from nomad_gpu.gpu.reasons import Reason
 from nomad_gpu.gpu.records import EVENT_XID, Event
 from nomad_gpu.node import holders, stored, verdicts
 from nomad_gpu.node.holders import StateFile
 from nomad_gpu.node.signal import Signal
-from nomad_gpu.node.state import State
 from nomad_gpu.node.status import Mode, Release
 from nomad_gpu.node.store import Store
 from nomad_gpu.node.verdicts import Verdicts
@@ -48,8 +45,8 @@ class Node:
         self.store = store
         self.release_order = Release()
         self.kernel_log_problem: str | None = None
-        self.holders_unknown: Reason | None = holders.NOT_YET if agent else holders.NO_AGENT
-        self.state = State(settings, Inventory(), {}, Book(), time.monotonic())
+        self.holders = holders.Follower(agent, slots=settings.placement == "best-linked")
+        self.state = stored.blank(settings, time.monotonic())
         if store and settings.enabled:
             self.release_order = store.load("release", Release, Release())
             self.state = stored.load(store, settings, time.monotonic())
@@ -66,8 +63,6 @@ class Node:
         self.discovered = asyncio.Event()  # the first look is over, however it went
         self.changed = Signal()  # in anything that Nomad is told by Fingerprint
         self.sampled = Signal()
-        self._agent = agent
-        self._incomplete = False  # the file lacked the caller of the latest Reserve
         self._orders = Signal()
         self._published: tuple[Group, ...] | None = None
         self._refreshed = 0
@@ -81,7 +76,7 @@ class Node:
 
     async def run(self) -> None:
         if not self.settings.enabled:
-            self.holders_unknown = reasons.DISABLED
+            self.holders.unknown = reasons.DISABLED
             self._stand_by(reasons.DISABLED)
             return
         await self.read_holders()
@@ -103,31 +98,15 @@ class Node:
             self._store_state()
 
     async def read_holders(self, reserving: Collection[str] = ()) -> None:
-        """Nomad stores an allocation before it reserves, so each Reserve tests the file."""
-        if not (self._agent and self.settings.enabled):
+        if not (self.holders.file and self.settings.enabled):
             return
-        began = time.monotonic()
-        found = await self._agent.read()
-        if not isinstance(found, Reason):
-            if reserving and set(reserving) <= self.state.offers.keys():
-                self._incomplete = not {hold.id for hold in found} >= set(reserving)
-            found = holders.INCOMPLETE if self._incomplete else found
-        holds, problem = (None, found) if isinstance(found, Reason) else (found, None)
-        if problem not in (None, holders.NO_FILE, self.holders_unknown):  # dev mode is no surprise
-            log.warning("who holds the GPUs is unknown: %s", problem)
-        elif not problem and self.holders_unknown not in (None, holders.NOT_YET):
-            log.info("who holds the GPUs is known again")
-        self.holders_unknown = problem
-        self.state.observe(holds, began, time.monotonic())
-        self.publish()
-
-    def reserve(self, device_ids: Collection[str]) -> dict[str, Device]:
-        self.state.ledger.reserve(device_ids)
-        self._store_state()
-        return {one: self.state.offers[one] for one in device_ids}
-
-    def refuse(self, device_ids: Collection[str]) -> None:
-        self.state.ledger.give_up(device_ids, time.monotonic())
+        began, offering = time.monotonic(), self.state.offering
+        holds = await self.holders.read(
+            reserving if set(reserving) <= offering.offers.keys() else ()
+        )
+        if self.holders.unknown == holders.NO_FILE:
+            offering.begin_afresh()
+        offering.observe(holds, began, time.monotonic())
         self.publish()
 
     def withhold(self, reason: Reason | None) -> None:
@@ -179,7 +158,7 @@ class Node:
         self.publish()
 
     async def _follow_holders(self) -> None:
-        while self._agent:
+        while self.holders.file:
             await asyncio.sleep(_HOLDERS_SECONDS)
             await self.read_holders()
 

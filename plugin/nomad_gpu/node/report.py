@@ -37,7 +37,7 @@ def status(node: Node) -> Status:
         worker_restarts=node.supervisor.restarts,
         obstacle=state.obstacle,
         troubles=troubles,
-        holders_unknown=node.holders_unknown,
+        holders_unknown=node.holders.unknown,
         unoffered=state.unoffered,
         kernel=state.kernel,
         kernel_log_problem=node.kernel_log_problem,

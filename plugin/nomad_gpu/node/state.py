@@ -7,13 +7,12 @@ from msgspec.structs import replace
 from nomad_gpu.errors import Error
 from nomad_gpu.gpu import census, devices, groups, inventory, islands, nvlinks, reasons
 from nomad_gpu.gpu.devices import Device
-from nomad_gpu.gpu.groups import Form, Group
+from nomad_gpu.gpu.groups import Group, Layout
 from nomad_gpu.gpu.health import Health, History, Overrides
-from nomad_gpu.gpu.holds import Hold
 from nomad_gpu.gpu.inventory import Inventory
 from nomad_gpu.gpu.islands import Islands
-from nomad_gpu.gpu.ledger import Book, Ledger
 from nomad_gpu.gpu.measures import Readings
+from nomad_gpu.gpu.offering import Offering
 from nomad_gpu.gpu.reasons import Reason
 from nomad_gpu.gpu.records import Gpu, Kernel, Process, Sample, Trouble, Vitals
 from nomad_gpu.gpu.sharing import Sharing
@@ -34,20 +33,18 @@ class State:
         settings: Settings,
         known: Inventory,
         histories: dict[str, History],
-        book: Book,
+        offering: Offering,
         now: float,
     ) -> None:
         self.settings = settings
         self.inventory = inventory.after_restart(known, settings.ignored_gpu_ids)
-        self.ledger = Ledger(book)
+        self.offering, self.ledger = offering, offering.ledger
         self.obstacle: Reason | None = None  # why no GPU can be read
         self.withheld: Reason | None = None  # why no GPU can be reserved, however well it is
         self.scanned = False
         self.lacks_uvm = False
         self.unidentified: dict[int, Reason] = {}  # GPUs that never gave a UUID, by index
         self.pending: tuple[int, ...] = ()  # GPUs that the worker is still attaching
-        self.groups: tuple[Group, ...] = ()
-        self.offers: dict[str, Device] = {}
         self.hearing = Hearing(histories, Overrides(settings.fatal_xids, settings.ignored_xids))
         self.live: dict[str, Gpu] = {}  # as in the latest scan, with only the links that are up
         self.nvlinks: dict[str, nvlinks.Count] = {}
@@ -57,8 +54,15 @@ class State:
         self._samples: dict[str, Sample] = {}
         self._processes: dict[str, Sample] = {}
         self._remarks = Remarks()
-        self._shown: dict[str, Form] = {}
         self._arrange(now)
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        return self.offering.groups
+
+    @property
+    def offers(self) -> dict[str, Device]:
+        return self.offering.offers
 
     @property
     def all_ignored(self) -> bool:
@@ -135,11 +139,6 @@ class State:
         self._samples = {k: v for k, v in self._samples.items() if now - v.taken <= TRUSTED_SECONDS}
         self.hearing.settle(now)
 
-    def observe(self, holds: tuple[Hold, ...] | None, read_at: float, now: float) -> None:
-        self.ledger.observe(holds, read_at, now)
-        if self.ledger.listed != self._shown:
-            self._show()
-
     def dismiss(self, prefix: str, now: float) -> str:
         """Take the operator's word that this allocation is over, and give its whole ID."""
         ids = {hold.holder.alloc_id for hold in self.ledger.holds or ()}
@@ -147,8 +146,7 @@ class State:
         if len(found) != 1:
             how_many = "several allocations that hold" if found else "no allocation that holds"
             raise Error(f"{prefix} is the ID of {how_many} a GPU; `nomad-gpu list` shows them")
-        self.ledger.dismiss(found[0], now)
-        self._show()
+        self.offering.dismiss(found[0], now)
         return found[0]
 
     def reset_health(self, selector: str | None, now: float) -> list[Device]:
@@ -164,6 +162,7 @@ class State:
             self.health(device.gpu).clear_conditions(device.gpu, self.vitals(device))
         self.ledger.forget([device.uuid for device in chosen], now)
         if not selector:
+            self.offering.slots.sure = True
             self.inventory = inventory.rewired(self.inventory, self.live.values())
             self._arrange(now, afresh=True)
         return chosen
@@ -234,22 +233,17 @@ class State:
         if afresh and settings.group_by == "island":
             found = islands.numbered_like(before, found)
         self.inventory = replace(self.inventory, islands=found)
-        wanted = groups.forms(
-            devices.devices(self.inventory.gpus, settings.ignored_gpu_ids),
-            found,
-            Sharing(settings.replicas, settings.shared_gpu_ids, settings.shared_type),
-            by_island=settings.group_by == "island",
-        )
+        offered = devices.devices(self.inventory.gpus, settings.ignored_gpu_ids)
         self.nvlinks = nvlinks.count(self._in_use(), self.live)
         self.wiring = nvlinks.judge(self._in_use(), self.nvlinks, self.kernel.nvswitches)
-        self.ledger.want(wanted, self.inventory.gpus, now)
-        self._show()
+        self.offering.want(groups.forms(offered, found, _layout(settings)), self.inventory, now)
 
-    def _show(self) -> None:
-        """The ledger also keeps the forms of cards that are ignored, or unseen since a reboot."""
-        listed = self._shown = dict(self.ledger.listed)
-        gpus = {gpu.uuid: gpu for gpu in self._in_use()}
-        found = (groups.device_of(f, gpus[f.card]) for f in listed.values() if f.card in gpus)
-        shown = [device for device in found if not device.named_by(self.settings.ignored_gpu_ids)]
-        self.groups = groups.arrange(listed, shown, self.inventory.islands)
-        self.offers = {k: v for group in self.groups for k, v in group.offers().items()}
+
+def _layout(settings: Settings) -> Layout:
+    return Layout(
+        Sharing(settings.replicas, settings.shared_gpu_ids, settings.shared_type),
+        by_island=settings.group_by == "island",
+        slots=settings.placement == "best-linked",
+        group_name=settings.group_name,
+        mig_type=settings.mig_type,
+    )

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from nomad_gpu.gpu import choice
 from nomad_gpu.gpu.holds import Holder
 from nomad_gpu.gpu.inventory import Inventory
 from nomad_gpu.gpu.measures import Readings
@@ -66,3 +67,10 @@ class Status(Struct, frozen=True):
     kernel: Kernel = Kernel()
     kernel_log_problem: str | None = None
     live: tuple[Gpu, ...] = ()  # as last scanned, with only the NVLinks that are up
+
+    @property
+    def slots_would_help(self) -> bool:
+        """Whether there are GPUs that Nomad picks among blindly, and should not."""
+        whole = {device.uuid for device in self.devices if device.ids == (device.gpu_uuid,)}
+        chosen = self.config.get("placement") == "best-linked"
+        return not chosen and choice.matters(g for g in self.inventory.gpus if g.uuid in whole)

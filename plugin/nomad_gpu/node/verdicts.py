@@ -7,6 +7,7 @@ from nomad_gpu.gpu import reasons, selectors
 from nomad_gpu.gpu.conditions import EXCLUSIVE_MODE
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.holds import mention
+from nomad_gpu.gpu.ids import lasting_id
 from nomad_gpu.gpu.reasons import Reason
 from nomad_gpu.node.state import State
 
@@ -36,7 +37,7 @@ def hindrances(state: State, device_ids: Collection[str]) -> Verdicts:
         device = state.offers[one]
         booking = state.ledger.against(device.uuid)
         booking = tuple(why for why in booking if why.code not in _FOR_PLACEMENT)
-        if rivals := state.ledger.rivals(one):
+        if rivals := state.ledger.rivals(lasting_id(one, device.uuid)):
             booking += (reasons.STILL_HELD.about(holder=mention(rivals)),)
         if why := tuple(one for one in _against(state, device, booking) if not one.degrades):
             found[device.uuid] = why
@@ -70,6 +71,8 @@ def _faults(state: State, device: Device) -> list[Reason]:
 def _doubts(state: State, device: Device) -> Iterator[Reason]:
     if state.withheld:
         yield state.withheld
+    if not state.offering.slots.sure and state.ledger.listed[device.uuid].in_slot:
+        yield reasons.SLOTS_UNKNOWN
     ignored = state.settings.ignored_gpu_ids
     if not device.gpu.pci_address and any(map(selectors.pci_address, ignored)):
         yield reasons.MAYBE_IGNORED

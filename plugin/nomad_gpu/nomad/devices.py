@@ -30,6 +30,7 @@ class Devices:
         folder = settings.state_dir if guarded else location.choose_state_dir(settings.state_dir)
         self._store = Store(folder)
         self._node = Node(settings, self._store, StateFile(os.getppid()))
+        self._admission = admission.Admission(self._node)
         self._grantor = None
         if guarded:
             from nomad_gpu.node.grantor import Grantor  # brings in OpenSSL, at 3 MiB
@@ -63,7 +64,7 @@ class Devices:
 
     async def reserve(self, device_ids: list[str]) -> pb.ReserveResponse:
         await self._node.discovered.wait()
-        found = await admission.admit(self._node, device_ids)
+        found = await self._admission.admit(device_ids)
         token = await self._grantor.issue(found) if self._grantor and found else None
         granted = reservation(found, self._node.settings, self._node.state.inventory.gpus, token)
         nodes = [

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping
 
 from nomad_gpu.gpu.attributes import Attribute, attributes
+from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.groups import VENDOR, Group
+from nomad_gpu.gpu.ids import is_slot
 from nomad_gpu.gpu.reasons import Reason, codes, join
 from nomad_gpu.gpu.records import Driver
 from nomad_gpu.nomad.proto import device_pb2 as pb
@@ -16,15 +18,7 @@ def message(groups: Iterable[Group], driver: Driver, reasons: _Reasons) -> pb.Fi
 
 
 def _group(group: Group, driver: Driver, reasons: _Reasons) -> pb.DeviceGroup:
-    devices = [
-        pb.DetectedDevice(
-            id=device_id,
-            healthy=device.uuid not in reasons,
-            health_description=_description(reasons.get(device.uuid)),
-            hw_locality=pb.DeviceLocality(pci_bus_id=device.gpu.pci_address),
-        )
-        for device_id, device in group.offers().items()
-    ]
+    devices = [_device(one, its, reasons.get(its.uuid)) for one, its in group.offers().items()]
     return pb.DeviceGroup(
         vendor=VENDOR,
         device_type=group.type,
@@ -34,8 +28,16 @@ def _group(group: Group, driver: Driver, reasons: _Reasons) -> pb.DeviceGroup:
     )
 
 
-def _description(why: tuple[Reason, ...] | None) -> str | None:
-    return f"{join(why)} [{codes(why)}]" if why else None
+def _device(device_id: str, device: Device, why: tuple[Reason, ...] | None) -> pb.DetectedDevice:
+    """A healthy slot says nothing of its GPU, so that a change of places costs no message."""
+    slot = is_slot(device_id)
+    subject = f"{device.uuid}: " if slot else ""
+    return pb.DetectedDevice(
+        id=device_id,
+        healthy=not why,
+        health_description=f"{subject}{join(why)} [{codes(why)}]" if why else None,
+        hw_locality=pb.DeviceLocality(pci_bus_id=None if slot else device.gpu.pci_address),
+    )
 
 
 def _attribute(attribute: Attribute) -> pb.Attribute:

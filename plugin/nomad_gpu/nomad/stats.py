@@ -10,6 +10,7 @@ from nomad_gpu.node.state import State
 from nomad_gpu.nomad.proto import device_pb2 as pb
 
 NOT_AVAILABLE = "N/A"
+SLOT_STAT = "GPU UUID"
 
 
 class _Row(NamedTuple):
@@ -93,6 +94,9 @@ class Messages:
             for device in group.devices:
                 ids = group.ids(device)
                 self._entries.append(_Entry(device, [part.instance_stats[one] for one in ids]))
+            for uuid, slot in group.slots.items():
+                named = part.instance_stats[slot].stats.attributes[SLOT_STAT]
+                named.string_val.value, named.desc = uuid, "The GPU that is behind this slot"
 
 
 def _set(target: pb.StatValue, stat: _Row, value: int | None, of: int | None) -> None:
