@@ -21,7 +21,7 @@ from nomad_gpu.sim import answers
 from nomad_gpu.sim.spec import Slice
 from tests.soak.journal import Journal
 from tests.support import jobs
-from tests.support.processes import alive, cli
+from tests.support.processes import alive, cli, kill_descendants
 
 MINUTES = float(os.environ.get("SOAK_MINUTES", "15"))
 SEED = int(os.environ.get("SOAK_SEED", "1"))
@@ -197,21 +197,6 @@ class Soak:
                 self.churn(1)
             self.mend()
             self.measure()
-
-
-def kill_descendants(agent):
-    """A killed agent's helpers and tasks have no parent to find them by, but keep its variables."""
-
-    def find():
-        every = psutil.process_iter(["environ"])
-        mine = agent.environment["TMPDIR"]
-        return [one for one in every if (one.info["environ"] or {}).get("TMPDIR") == mine]
-
-    while found := find():
-        for process in found:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        time.sleep(0.1)
 
 
 @pytest.fixture

@@ -1,4 +1,6 @@
 import subprocess
+import time
+from contextlib import suppress
 
 import psutil
 
@@ -19,3 +21,18 @@ def cli(*arguments, sandbox=None, **options):
     if sandbox:
         return sandbox.run(subprocess.run, command, **options)
     return subprocess.run(command, check=False, **options)
+
+
+def kill_descendants(agent):
+    """A killed agent's helpers and tasks have no parent to find them by, but keep its variables."""
+
+    def find():
+        every = psutil.process_iter(["environ"])
+        mine = agent.environment["TMPDIR"]
+        return [one for one in every if (one.info["environ"] or {}).get("TMPDIR") == mine]
+
+    while found := find():
+        for process in found:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        time.sleep(0.1)
