@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import pytest
 
@@ -120,3 +121,21 @@ def test_slots_beside_replicas_slices_an_ignored_gpu_and_another_model(gpu_agent
     found = {one["link"]: one for one in json.loads(doctor.stdout)["findings"]}
     assert found["scheduler"]["message"] == "Nomad can schedule 7 of 7 devices on this node"
     assert "placement" not in found
+
+
+def test_a_task_waits_for_gpus_that_are_still_being_attached(gpu_agent):
+    agent = gpu_agent("nvlink-pairs-4", SLOTS, dev=False)
+    waits = jobs.other_task("prestart", jobs.waiting_for(gate := agent.folder / "gate"))
+    first = jobs.start(agent, jobs.shell_job(f"{ECHO}; sleep 600", TWO, group=waits))
+    agent.stop()
+    gate.touch()
+    for gpu in (2, 3):
+        agent.sandbox.machine.fault("nvmlDeviceGetHandleByIndex_v2", gpu=gpu, fate="hang")
+    agent.start()
+    states = f"allocation/{first['ID']}"
+    agent.wait_for(
+        lambda: agent.api(states)["TaskStates"]["prestart"]["State"] == "dead", "Reserve"
+    )
+    time.sleep(1)
+    agent.sandbox.machine.heal()
+    assert gpus_of(agent, first) in pairs(agent)

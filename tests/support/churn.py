@@ -19,7 +19,7 @@ from tests.support import jobs
 from tests.support.processes import kill_descendants
 
 SIZES = {1: 40, 2: 38, 4: 18, 8: 4}  # per cent of jobs
-ARRIVALS_A_SECOND = 0.8
+ARRIVALS_A_SECOND = 1.5
 
 _TASK = """
 for gpu in ${NOMAD_GPU_UUIDS//,/ }; do

@@ -66,7 +66,8 @@ def test_one_name_for_two_models_promises_only_what_both_keep():
     small = replace(B, name="Small", compute_capability=7.5, display=False, unified_memory=True)
     large = replace(A, compute_capability=8.6, display=True, power_limit_mw=300_000)
     (group,) = arrange([large, small], {"group_name": "mixed"})
-    found = values(group, unhealthy={small.uuid})
+    found = values(group)
+    assert "model" not in values(group, unhealthy={small.uuid})
     assert (group.key, found["memory"], found["compute_capability"]) == (
         "nvidia/gpu/mixed",
         4000,
@@ -121,3 +122,8 @@ def test_slices_vanish_only_from_a_complete_listing():
     assert after(cut, replace(fewer, slices_complete=False)).slices == cut.slices
     assert after(cut, A).mig
     assert after(cut, fewer).slices == fewer.slices
+
+
+def test_a_failed_card_that_cannot_be_read_costs_its_group_no_attribute():
+    (group,) = arrange([A, Gpu(B.uuid, 1)], {"group_name": "any"})
+    assert {"model": "Card", "memory": 8000}.items() <= values(group, unhealthy={B.uuid}).items()

@@ -149,6 +149,36 @@ def test_switching_leaves_a_holder_its_gpu(before, after, held):
     assert held.id not in desk.listed
 
 
+def test_a_gpu_that_is_gone_after_a_reboot_is_made_up_for():
+    desk = node(placed("a", 0))
+    desk.gpus = GPUS[1:]
+    assert desk.restart(reboot=True).reserve("slot-0") == ["GPU-2"]
+
+
+@pytest.mark.parametrize("book", [None, Book()])
+def test_a_slot_that_is_placed_returns_in_its_group_when_the_map_is_lost(book):
+    waiting = hold("slot-0", "Other", answered=False)
+    desk = node(gpus=[*GPUS[:3], replace(GPUS[3], name="Other")])
+    desk.holds = [waiting]
+    assert desk.restart(slots=SlotBook(), book=book).reserve("slot-0") == ["GPU-3"]
+
+
+def test_a_holder_that_is_forgotten_keeps_its_gpu_until_nomad_books_its_slot():
+    desk = node([hold("slot-0", gpu="GPU-0"), *placed("b", 2, 3)])
+    desk.state.dismiss("first", 0)
+    assert set(desk.reserve("slot-2", "slot-3")) == PAIRS[1]
+    assert behind(desk)["slot-0"] == "GPU-0"
+    del desk.holds[1:]
+    fail(desk, 0)
+    assert desk.read(*placed("c", 0)).reserve("slot-0") != ["GPU-0"]
+
+
+def test_a_restart_does_not_forget_who_had_the_last_answer():
+    desk = node(placed("a", 0))
+    desk.reserve("slot-0")
+    assert desk.read(*placed("b", 0)).restart().barred("slot-0") == ["still-held"]
+
+
 @dataclass
 class Allocation:
     name: str
@@ -210,6 +240,11 @@ class Cluster(RuleBasedStateMachine):
             self.go_on()
             if at_once:
                 self.reserve(-1)
+
+    @rule(first=ANY, sizes=st.lists(st.integers(1, 2), min_size=2, max_size=3))
+    def arrive_together(self, first, sizes):
+        for size in sizes:
+            self.place(-1, first, size, at_once=True)
 
     @precondition(lambda self: any(not one.stored for one in self.allocations))
     @rule(which=ANY)

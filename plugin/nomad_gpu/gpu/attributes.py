@@ -21,11 +21,8 @@ def attributes(group: Group, driver: Driver, unhealthy: Collection[str]) -> dict
     members = group.current
     serving = [device for device in group.devices if device.uuid not in unhealthy]
     replicas = group.replicas(members)
-    models = {device.model for device in members}
-    each = [_of_model([d for d in members if d.model == model], unhealthy) for model in models]
-    found = {
-        key: (_common([its[key][0] for its in each]), unit) for key, (_, unit) in each[0].items()
-    }
+    each = _models(members, unhealthy)
+    found = {key: (_common(each, key), unit) for key, (_, unit) in each[0].facts.items()}
     memory = found["memory"][0]
     found |= {
         "driver_version": (driver.version, ""),
@@ -41,6 +38,20 @@ def attributes(group: Group, driver: Driver, unhealthy: Collection[str]) -> dict
         key: Attribute(value, unit) for key, (value, unit) in found.items() if value is not None
     }
     return known | _islands(group)
+
+
+class _Model(NamedTuple):
+    facts: dict[str, tuple[_Value, str]]
+    serves: bool
+
+
+def _models(members: list[Device], unhealthy: Collection[str]) -> list[_Model]:
+    known = [one for one in members if one.own.name or one.uuid not in unhealthy] or members
+    alike = [[one for one in known if one.model == name] for name in {one.model for one in known}]
+    return [
+        _Model(_of_model(its, unhealthy), any(one.uuid not in unhealthy for one in its))
+        for its in alike
+    ]
 
 
 def _of_model(members: list[Device], unhealthy: Collection[str]) -> dict[str, tuple[_Value, str]]:
@@ -65,8 +76,11 @@ def _of_model(members: list[Device], unhealthy: Collection[str]) -> dict[str, tu
     }
 
 
-def _common(values: list[_Value]) -> _Value:
-    """What holds for each of several models: the least amount, or what all of them say."""
+def _common(models: list[_Model], key: str) -> _Value:
+    """What holds for each model: the least amount, or what all of them say. What a failed card
+    could not tell does not count against the rest."""
+    said = ((model.facts[key][0], model.serves) for model in models)
+    values = [value for value, serves in said if serves or value is not None] or [None]
     amounts = [one for one in values if isinstance(one, int | float) and not isinstance(one, bool)]
     if len(amounts) == len(values):
         return min(amounts)

@@ -23,6 +23,7 @@ class Offering:
         self.offers: dict[str, Device] = {}
         self._ignored = ignored
         self._inventory = Inventory()
+        self._present: set[str] = set()
         self._wanted: Sequence[Form] = ()
         self._holds: tuple[Hold, ...] | None = None
         self._read_at = 0.0
@@ -30,6 +31,7 @@ class Offering:
 
     def want(self, forms: Sequence[Form], inventory: Inventory, now: float) -> None:
         self._wanted, self._inventory, self._shown = forms, inventory, None
+        self._present = {g.uuid for g in inventory.gpus if not Device(g).named_by(self._ignored)}
         self._tell_ledger(now)
         self.ledger.want(forms, inventory.gpus, now)
         self._show()
@@ -37,8 +39,7 @@ class Offering:
     def observe(self, holds: tuple[Hold, ...] | None, read_at: float, now: float) -> None:
         """Take in a read that began at `read_at`. None is unknown."""
         self._holds, self._read_at = holds, read_at
-        over = self.ledger.book.dismissed
-        self.slots.observe(holds and [hold for hold in holds if hold.holder.alloc_id not in over])
+        self.slots.observe(holds, self.ledger.book.dismissed)
         self._tell_ledger(now)
         self._show()
 
@@ -90,6 +91,11 @@ class Offering:
 
     def _tell_ledger(self, now: float) -> None:
         self._cover()
+        present = self._present
+        forms = {form.uuid: form for form in (*self._wanted, *self.ledger.book.listed)}.values()
+        self.slots.supply(
+            {f.uuid: (f.type, f.name) for f in forms if f.in_slot and f.uuid in present}
+        )
         holds = self._holds and tuple(map(self.slots.resolve, self._holds))
         self.ledger.observe(holds, self._read_at, now)
 

@@ -8,7 +8,7 @@
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from itertools import chain, count
+from itertools import count
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -48,32 +48,54 @@ class Slots:
     def by_gpu(self) -> dict[str, str]:
         return {uuid: slot for slot, uuid in self.gpus.items()}
 
-    def observe(self, holds: Iterable[Hold] | None) -> None:
-        self._holds = None if holds is None else [hold for hold in holds if is_slot(hold.id)]
-        if self._holds is None:
+    def observe(self, holds: Iterable[Hold] | None, dismissed: Collection[str]) -> None:
+        if holds is None:
+            self._holds = None
             return
-        self.sure = True
+        on_slots = [hold for hold in holds if is_slot(hold.id)]
+        live = [hold for hold in on_slots if hold.holder.alloc_id not in dismissed]
+        # An operator may have dismissed one by mistake. Only Nomad's booking its slot again shows
+        # that it is over.
+        doubtful = [
+            hold
+            for hold in on_slots
+            if hold.id not in {one.id for one in live}
+            and hold.holder.alloc_id in (self._given.get(hold.id) or dismissed)
+        ]
+        self._holds, self.sure = doubtful + live, True
         self.give([slot for slot, allocations in self._given.items() if allocations is None])
         self.put({hold.id: hold.gpu for hold in self._holds if hold.gpu})
 
     def cover(self, forms: Iterable[Form]) -> None:
         """Have a slot for each of these that takes one, and for no other GPU that is free."""
-        wanted = {form.uuid: (form.type, form.name) for form in forms if form.in_slot}
-        held = {hold.id: (hold.type, hold.name) for hold in self._holds or ()}
+        wanted = dict.fromkeys(form.uuid for form in forms if form.in_slot)
+        held = {hold.id for hold in self._holds or ()}
         if self._holds is not None:
             self.gpus = {s: uuid for s, uuid in self.gpus.items() if uuid in wanted or s in held}
             self._given = {slot: its for slot, its in self._given.items() if slot in self.gpus}
-        placed = self.by_gpu
-        for uuid in (uuid for uuid in wanted if uuid not in placed):
-            # Where the map was lost, a slot that waits for its Reserve must return in its group.
-            awaited = (slot for slot, group in held.items() if group == wanted[uuid])
-            unused = (slot for slot in map(slot_id, count()) if slot not in held)
-            self.gpus[next(slot for slot in chain(awaited, unused) if slot not in self.gpus)] = uuid
+        unused = (slot for slot in map(slot_id, count()) if slot not in self.gpus)
+        for uuid in [uuid for uuid in wanted if uuid not in self.gpus.values()]:
+            self.gpus[next(unused)] = uuid
+
+    def supply(self, groups: Mapping[str, tuple[str, str]]) -> None:
+        """Nomad fails a task whose slot is not in its group, as when the GPU is gone or the map was
+        lost. So put a free GPU behind each such slot. `groups` has each GPU's, by UUID."""
+        holds = self._holds or ()
+        given = {hold.id for hold in holds if self._has(hold)}
+        for hold in (hold for hold in holds if hold.id not in given):
+            busy = {
+                one.gpu or self.gpus.get(one.id) for one in holds if self._is_served(one, groups)
+            }
+            free = (
+                u for u, its in groups.items() if its == (hold.type, hold.name) and u not in busy
+            )
+            if not self._is_served(hold, groups) and (uuid := next(free, None)):
+                self.put({hold.id: uuid})
 
     def resolve(self, hold: Hold) -> Hold:
         """As a hold on the GPU itself."""
         uuid = hold.gpu or self.gpus.get(hold.id)
-        return replace(hold, id=behind_slot(uuid)) if uuid else hold
+        return replace(hold, id=behind_slot(uuid), answered=self._has(hold)) if uuid else hold
 
     def steer(
         self, asked: Sequence[str], group: Iterable[str], sound: Collection[str], choose: Chooser
@@ -109,6 +131,9 @@ class Slots:
                 del self.gpus[other]
                 self.gpus |= {other: displaced} if displaced else {}
             self.gpus[slot] = uuid
+
+    def _is_served(self, hold: Hold, groups: Mapping[str, tuple[str, str]]) -> bool:
+        return self._has(hold) or groups.get(self.gpus.get(hold.id, "")) == (hold.type, hold.name)
 
     def _has(self, hold: Hold) -> bool:
         return hold.answered or hold.holder.alloc_id in (self._given.get(hold.id) or ())

@@ -22,6 +22,7 @@ from nomad_gpu.node.store import DISK_SECONDS
 PASSING_SECONDS = 60.0
 
 _PASSING = {why.code for why in (reasons.NOT_READ, reasons.FABRIC_NOT_READY, reasons.STILL_HELD)}
+_ATTACH_SECONDS = 30.0
 _LOOK_SECONDS = 0.5
 
 log = logging.getLogger(__name__)
@@ -52,14 +53,17 @@ class Admission:
         node = self._node
         if not node.settings.enabled:
             raise Error(str(reasons.DISABLED))
-        wait, waited = Wait(time.monotonic()), False
+        wait, waited, slots = Wait(time.monotonic()), False, any(map(is_slot, device_ids))
+        if may_move := slots:
+            await self._attached()
         await node.read_holders(reserving=device_ids)
         while True:
-            async with self._moving if any(map(is_slot, device_ids)) else nullcontext():
-                undo = steer(node.state, device_ids, time.monotonic())
+            async with self._moving if slots else nullcontext():
+                undo = steer(node.state, device_ids, time.monotonic()) if may_move else {}
                 if not (found := verdicts.hindrances(node.state, device_ids)):
                     if (devices := await self._book(device_ids, undo)) is not None:
                         return devices
+                    may_move = False
                     continue
             said = ". ".join(f"{uuid}: {reasons.join(why)}" for uuid, why in found.items())
             if not waited:
@@ -72,6 +76,14 @@ class Admission:
                 raise Error(said)
             await asyncio.sleep(_LOOK_SECONDS)
             await node.read_holders()
+
+    async def _attached(self) -> None:
+        """The best set may be among GPUs that the driver has yet to show."""
+        node = self._node
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_ATTACH_SECONDS):
+                while node.state.pending or node.mode == "starting":
+                    await node.sampled.wait(_LOOK_SECONDS)
 
     async def _book(self, ids: Collection[str], undo: dict[str, str]) -> dict[str, Device] | None:
         """A disk that fails costs no task its GPU, but only the choice of one: a restart would
@@ -94,8 +106,6 @@ class Admission:
 
 def steer(state: State, device_ids: Collection[str], now: float) -> dict[str, str]:
     """Put the best sound GPUs behind the slots among these. Gives what would undo that."""
-    if not any(map(is_slot, device_ids)):
-        return {}
     unhealthy, degraded = verdicts.judge(state)
     gpus = {gpu.uuid: gpu for gpu in state.inventory.gpus if gpu.uuid not in unhealthy}
 
