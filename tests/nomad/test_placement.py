@@ -1,7 +1,9 @@
 """Slots, `mig_type` and `group_name`, under a real agent outside dev mode."""
 
 import json
+import os
 import shutil
+import signal
 import time
 
 import pytest
@@ -127,15 +129,11 @@ def test_a_task_waits_for_gpus_that_are_still_being_attached(gpu_agent):
     agent = gpu_agent("nvlink-pairs-4", SLOTS, dev=False)
     waits = jobs.other_task("prestart", jobs.waiting_for(gate := agent.folder / "gate"))
     first = jobs.start(agent, jobs.shell_job(f"{ECHO}; sleep 600", TWO, group=waits))
-    agent.stop()
-    gate.touch()
     for gpu in (2, 3):
         agent.sandbox.machine.fault("nvmlDeviceGetHandleByIndex_v2", gpu=gpu, fate="hang")
-    agent.start()
-    states = f"allocation/{first['ID']}"
-    agent.wait_for(
-        lambda: agent.api(states)["TaskStates"]["prestart"]["State"] == "dead", "Reserve"
-    )
-    time.sleep(1)
+    os.kill(jobs.plugin_status(agent).pid, signal.SIGKILL)
+    agent.wait_for(lambda: jobs.plugin_status(agent).mode == "serving", "the next plugin")
+    gate.touch()
+    time.sleep(6.5)  # past its first message, but short of calling that a hang
     agent.sandbox.machine.heal()
     assert gpus_of(agent, first) in pairs(agent)

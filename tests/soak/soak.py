@@ -16,7 +16,6 @@ import pytest
 
 from nomad_gpu.errors import Error
 from nomad_gpu.gpu.ids import device_ids
-from nomad_gpu.node import client
 from nomad_gpu.sim import answers
 from nomad_gpu.sim.spec import Slice
 from tests.soak.journal import Journal
@@ -57,9 +56,7 @@ class Soak:
         self.seen = set()
 
     def status(self):
-        return self.agent.wait_for(
-            lambda: client.ask(self.agent.state_dir, client.GetStatus()).status, "the plugin"
-        )
+        return jobs.plugin_status(self.agent)
 
     def command(self, *words):
         self.status()

@@ -14,7 +14,6 @@ from itertools import combinations
 from typing import NamedTuple
 
 from nomad_gpu.errors import Error
-from nomad_gpu.node import client
 from tests.support import jobs
 from tests.support.processes import kill_descendants
 
@@ -132,10 +131,7 @@ class Churn:
     def _kill(self):
         self.kills.append(time.time())
         if len(self.kills) % 2:
-            status = self.agent.wait_for(
-                lambda: client.ask(self.agent.state_dir, client.GetStatus()).status, "the plugin"
-            )
-            os.kill(status.pid, signal.SIGKILL)
+            os.kill(jobs.plugin_status(self.agent).pid, signal.SIGKILL)
         else:
             self.agent.stop(signal.SIGKILL)
             self.agent.start()

@@ -83,6 +83,12 @@ def failure(agent, job):
     return json.dumps([event["DisplayMessage"] for event in ended["TaskStates"]["main"]["Events"]])
 
 
+def plugin_status(agent):
+    return agent.wait_for(
+        lambda: client.ask(agent.state_dir, client.GetStatus()), "the plugin"
+    ).status
+
+
 def holders(agent):
     """As the plugin sees them: allocation IDs by device, for those that are held."""
     status = client.ask(agent.state_dir, client.GetStatus()).status
