@@ -5,7 +5,7 @@ from msgspec import Struct
 from nomad_gpu.gpu.measures import Readings
 from nomad_gpu.gpu.reasons import Reason
 
-MIB = 2**20
+MIB, GIB = 2**20, 2**30
 
 
 class Slice(Struct, frozen=True):
@@ -26,7 +26,9 @@ class Gpu(Struct, frozen=True):
     pci_address: str | None = None
     minor: int | None = None
     memory_bytes: int | None = None
+    reserved_bytes: int | None = None  # of those, the driver's own
     unified_memory: bool | None = None
+    system_memory: bool | None = None  # it has none but the system's
     bar1_bytes: int | None = None
     power_limit_mw: int | None = None
     cores_clock_mhz: int | None = None
@@ -101,6 +103,7 @@ class Vitals(Struct, frozen=True):
 class Process(Struct, frozen=True):
     pid: int
     memory_bytes: int | None
+    mps: bool | None = None  # whether it is a client of MPS, where that was asked
 
 
 class Sample(Struct, frozen=True):

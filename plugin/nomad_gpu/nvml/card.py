@@ -66,13 +66,13 @@ class Card:
         sample, failure, stale = None, None, True
         try:
             if now < self._describe_at and not self._is_cut_anew(now):
-                sample = self._sample(with_processes)
+                sample = self._sample(plan, with_processes)
                 # A change of one slice can move its neighbours' handles, and they must not blink.
                 stale = self._complete and not (self._is_complete(sample) or self._fatal())
             if stale:
                 self._describe_at, self._cut_at = now + plan.scan_period, now + _CUT_SECONDS
                 self._describe(plan)
-                sample = self._sample(with_processes)
+                sample = self._sample(plan, with_processes)
             self._complete = self._is_complete(sample)
         except NvmlError as error:
             failure = error
@@ -117,7 +117,7 @@ class Card:
         self.gpu = replace(self._wiring.add_to(described.gpu, handle), events=events)
         self.handle = handle
 
-    def _sample(self, with_processes: bool) -> Sample | None:
+    def _sample(self, plan: Plan, with_processes: bool) -> Sample | None:
         if not (description := self._description) or self._fatal():
             return None
         nvml, gpu, now = self._nvml, description.gpu, time.monotonic()
@@ -134,10 +134,14 @@ class Card:
         # Few calls touch the InfoROM, and those seldom, so one that works shows nothing.
         self._inforom_corrupt |= Code.CORRUPTED_INFOROM in nvml.codes
         state = Vitals(**states, all_fail=all_fail, inforom_corrupt=self._inforom_corrupt)
-        if not with_processes:
+        watched = gpu.uuid in plan.watched and not plan.avoid_processes
+        if not (with_processes or watched):
             return Sample(now, state, found)
         devices = found.keys() - ({gpu.uuid} if gpu.mig else set())
-        running = {uuid: readings.processes(nvml, self._readers[uuid].handle) for uuid in devices}
+        running = {
+            uuid: readings.processes(nvml, self._readers[uuid].handle, with_mps=watched)
+            for uuid in devices
+        }
         return Sample(now, state, found, running)
 
     def _slices(self, gpu: Gpu, whole: Readings) -> dict[str, Readings]:

@@ -55,7 +55,7 @@ def pci_address(nvml: Caller, call: str, *arguments: object) -> str | None:
 
 
 def gpu(nvml: Caller, handle: Handle, identity: Gpu) -> Description:
-    memory = readings.only(nvml, handle, MEMORY).memory_total_bytes
+    memory, reserved = readings.memory_sizes(nvml, handle)
     no_memory = nvml.code == Code.NOT_SUPPORTED
     bar1 = readings.only(nvml, handle, BAR1).bar1_total_bytes
     # An integrated GPU has neither. Without BAR1 as a witness, a card that merely refused the
@@ -71,6 +71,8 @@ def gpu(nvml: Caller, handle: Handle, identity: Gpu) -> Description:
         name=nvml.text("nvmlDeviceGetName", handle),
         minor=nvml.ask("nvmlDeviceGetMinorNumber", handle),
         memory_bytes=memory,
+        reserved_bytes=reserved,
+        system_memory=system_memory or None,
         unified_memory=(system_memory or own_numa_node is not None) or None,
         bar1_bytes=bar1,
         power_limit_mw=nvml.first(handle, *_POWER_LIMIT),

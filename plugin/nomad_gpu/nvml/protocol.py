@@ -18,6 +18,7 @@ class Plan(Struct, frozen=True):
     scan_period: float = 60.0
     sample_period: float = 1.0
     process_period: float | None = None
+    watched: frozenset[str] = frozenset()  # GPUs whose processes come with every sample
     refresh: int = 0  # a new number asks for a sample now, with processes
     first_ever: bool = True  # no GPU is known yet, so the first scan waits for slow ones
 

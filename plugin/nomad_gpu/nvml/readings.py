@@ -11,7 +11,7 @@ from nomad_gpu.gpu import measures
 from nomad_gpu.gpu.measures import MEASURES, Field, Query, Readings, Scope
 from nomad_gpu.gpu.records import Process
 from nomad_gpu.nvml import host
-from nomad_gpu.nvml.caller import Caller
+from nomad_gpu.nvml.caller import Caller, Code
 
 Handle = Any
 
@@ -91,6 +91,17 @@ def only(nvml: Caller, handle: Handle, query: Query) -> Readings:
     return Readings(**_read(nvml, handle, query, _QUERIES[query]))
 
 
+def memory_sizes(nvml: Caller, handle: Handle) -> tuple[int | None, int | None]:
+    """The total, and the driver's reserve, which drivers before R510 do not tell."""
+    query = measures.MEMORY
+    sizes = _read(
+        nvml, handle, query._replace(older=None), {key: key for key in ("total", "reserved")}
+    )
+    if not sizes and query.older and nvml.declined:
+        sizes = _read(nvml, handle, query.older, {"total": "total"})
+    return sizes.get("total"), sizes.get("reserved")
+
+
 def fields(nvml: Caller, handle: Handle, ids: Sequence[int]) -> list[int | None]:
     """Many values for the price of one call. Each may fail by itself."""
     entries = nvml.ask("nvmlDeviceGetFieldValues", handle, ids)
@@ -105,14 +116,25 @@ def fields(nvml: Caller, handle: Handle, ids: Sequence[int]) -> list[int | None]
     return values
 
 
-def processes(nvml: Caller, handle: Handle) -> tuple[Process, ...] | None:
-    found: dict[int, Process] = {}
-    for kind in ("Graphics", "Compute"):
-        listed = nvml.ask(f"nvmlDeviceGet{kind}RunningProcesses_v3", handle)
-        if nvml.declined:
-            listed = nvml.ask(f"nvmlDeviceGet{kind}RunningProcesses_v2", handle)
-        found |= {entry.pid: Process(entry.pid, entry.usedGpuMemory) for entry in listed or ()}
-    return None if listed is None else tuple(found.values())
+def processes(nvml: Caller, handle: Handle, *, with_mps: bool) -> tuple[Process, ...] | None:
+    graphics, compute = (_running(nvml, handle, kind) for kind in ("Graphics", "Compute"))
+    if compute is None:
+        return None
+    found, clients = (graphics or {}) | compute, None
+    if with_mps and found:
+        clients = _running(nvml, handle, "MPSCompute")
+        clients = {} if nvml.code == Code.NOT_SUPPORTED else clients
+    return tuple(
+        Process(pid, size, None if clients is None else pid in clients)
+        for pid, size in ((clients or {}) | found).items()
+    )
+
+
+def _running(nvml: Caller, handle: Handle, kind: str) -> dict[int, int | None] | None:
+    listed = nvml.ask(f"nvmlDeviceGet{kind}RunningProcesses_v3", handle)
+    if nvml.declined:
+        listed = nvml.ask(f"nvmlDeviceGet{kind}RunningProcesses_v2", handle)
+    return None if listed is None else {entry.pid: entry.usedGpuMemory for entry in listed}
 
 
 def _read(

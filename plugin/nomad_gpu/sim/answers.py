@@ -124,8 +124,12 @@ def _device(me: int, device: Gpu | Slice, name: str, otherwise: int) -> Iterator
     if device.bar1_mib is not None:
         used = device.bar1_used_mib if isinstance(device, Gpu) else 0
         yield _query("BAR1MemoryInfo", (me,), _usage(device.bar1_mib, used))
-    for kind in ("Compute", "Graphics"):
-        running = [p for p in device.processes if p.graphics == (kind == "Graphics")]
+    # On an H200, clients of MPS were in the compute list too.
+    for kind, running in (
+        ("Compute", [p for p in device.processes if not p.graphics]),
+        ("Graphics", [p for p in device.processes if p.graphics]),
+        ("MPSCompute", [p for p in device.processes if p.mps]),
+    ):
         listing = b"".join(map(_process, running))
         for version in ("v2", "v3"):
             yield _query(f"{kind}RunningProcesses_{version}", (me,), _uint(len(running)), listing)

@@ -210,6 +210,8 @@ PROCESSES(nvmlDeviceGetComputeRunningProcesses_v2)
 PROCESSES(nvmlDeviceGetComputeRunningProcesses_v3)
 PROCESSES(nvmlDeviceGetGraphicsRunningProcesses_v2)
 PROCESSES(nvmlDeviceGetGraphicsRunningProcesses_v3)
+PROCESSES(nvmlDeviceGetMPSComputeRunningProcesses_v2)
+PROCESSES(nvmlDeviceGetMPSComputeRunningProcesses_v3)
 
 const char *nvmlErrorString(int code) { return code ? "Simulated error" : "Success"; }
 

@@ -25,6 +25,7 @@ class Process(Record):
     pid: Annotated[int, Meta(ge=0, lt=2**32)]
     memory_mib: Count | None = None
     graphics: bool = False
+    mps: bool = False
 
 
 class Slice(Record):
