@@ -9,6 +9,7 @@ let
 
   guarded = cfg.settings.access == "guarded";
   hasEngine = docker.enable || podman.enable;
+  killsOverruns = cfg.settings.memory_gpu_ids != [ ] && cfg.settings.memory_overrun == "kill";
   allowedRuntimes = nomad.settings.plugin.docker.config.allow_runtimes or [ ];
   unguardedRuntimes = lib.subtractLists render.guard.allowRuntimes allowedRuntimes;
 in
@@ -64,6 +65,11 @@ in
       ++ lib.optional (nomad.settings ? plugin.nvidia-gpu) ''
         Nomad ignores services.nomad.settings.plugin.nvidia-gpu, because the plugin's file is named
         ${render.label}. Move its `config` to services.nomad.nvidia.settings.
+      ''
+      ++ lib.optional (killsOverruns && nomad.dropPrivileges) ''
+        services.nomad.dropPrivileges keeps the agent from signalling its tasks, so one that takes
+        more GPU memory than it reserved is only reported. Set it to false, or accept that with
+        services.nomad.nvidia.settings.memory_overrun = "warn".
       ''
       ++ lib.optional (!(cfg.package.nvidiaGpuSupport or true)) ''
         services.nomad.nvidia.package was built without NVIDIA support, and will report no GPUs.

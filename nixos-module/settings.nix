@@ -177,6 +177,28 @@ types: {
     '';
   };
 
+  memory_gpu_ids = {
+    type = types.listOf types.str;
+    default = [ ];
+    example = [ "all" ];
+    description = ''
+      Cards to offer by the GiB, as `nvidia/gpu-memory`: written like `ignored_gpu_ids`, or
+      `[ "all" ]`.
+    '';
+  };
+
+  memory_overrun = {
+    type = types.enum [
+      "kill"
+      "warn"
+    ];
+    default = "kill";
+    description = ''
+      What happens to a task that uses more GPU memory than it reserved. `"kill"` needs
+      {option}`services.nomad.dropPrivileges` to be off; otherwise it is only reported.
+    '';
+  };
+
   metrics_address = {
     type = types.str;
     default = "";

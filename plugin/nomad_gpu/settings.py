@@ -38,6 +38,14 @@ def _gpu_ids(entries: list[str]) -> tuple[str, ...]:
     return tuple(parsed)
 
 
+def _gpu_ids_or_all(entries: list[str]) -> tuple[str, ...]:
+    if "all" not in (entry.strip().lower() for entry in entries):
+        return _gpu_ids(entries)
+    if len(entries) > 1:
+        raise ValueError('has "all" beside other entries')
+    return ("all",)
+
+
 def _xids(entries: list[Any]) -> frozenset[int]:
     return frozenset(_whole_number(entry, 1, 999, "has an entry that is") for entry in entries)
 
@@ -142,6 +150,8 @@ class Settings:
     replicas: int = _setting("number", 1, 4, _replicas)
     shared_gpu_ids: tuple[str, ...] = _setting("list(string)", [], ["GPU-fef8089b"], _gpu_ids)
     shared_type: str = _setting("string", "gpu", "gpu-shared", _device_type)
+    memory_gpu_ids: tuple[str, ...] = _setting("list(string)", [], ["all"], _gpu_ids_or_all)
+    memory_overrun: str = _setting("string", "kill", "warn", _one_of("kill", "warn"))
     metrics_address: tuple[str, int] | None = _setting("string", "", "127.0.0.1:9445", _address)
 
     # Not a setting: the block that these came from, for `parse` in another process.
@@ -186,11 +196,30 @@ def _check_together(settings: Settings) -> None:
             'group_name puts all whole GPUs in one group, but group_by = "island" makes one for '
             "each island; keep only one"
         )
+    if settings.memory_gpu_ids:
+        _check_units(settings)
+    if settings.mig_type == "gpu-memory":
+        raise Error('mig_type = "gpu-memory" is the type of units of memory; use "gpu-mig"')
     if both := sorted(settings.fatal_xids & settings.ignored_xids):
         raise Error(f"fatal_xids and ignored_xids both have {both}; keep each Xid in only one")
     if codes := sorted(settings.fatal_reasons & settings.ignored_reasons):
         raise Error(
             f"fatal_reasons and ignored_reasons both have {_show(codes)}; keep each in only one"
+        )
+
+
+def _check_units(settings: Settings) -> None:
+    if settings.shared_type == "gpu-memory":
+        raise Error('shared_type = "gpu-memory" is the type of units of memory; use "gpu-shared"')
+    chosen = {entry.lower() for entry in settings.memory_gpu_ids}
+    for key in ("ignored_gpu_ids", "shared_gpu_ids"):
+        if both := [entry for entry in getattr(settings, key) if entry.lower() in chosen]:
+            raise Error(f"memory_gpu_ids and {key} both have {_show(both)}; keep each in only one")
+    cards = [entry for entry in settings.shared_gpu_ids if not entry.lower().startswith("mig-")]
+    if "all" in chosen and cards:
+        raise Error(
+            f'memory_gpu_ids = ["all"] leaves no card for shared_gpu_ids = {_show(cards)}; '
+            "list the cards that are to be offered by the GiB"
         )
 
 

@@ -12,7 +12,9 @@ from tests.guard.engines import CUDA_IMAGE, IMAGE
 from tests.guard.host import Host, grants_in
 from tests.support import jobs
 from tests.support.prerequisites import need_command
-from tests.support.processes import cli
+from tests.support.processes import alive, cli
+from tests.support.tenants import Tenants, share
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -32,12 +34,13 @@ class Cluster:
         self.agent, self.host, self.docker = agent, host, docker
 
     def submit(self, gpus=0, *, image=IMAGE, config="", task="", group="", stay=False, count=1):
-        """`gpus` is the number of `device` blocks."""
+        """`gpus` is the number of `device` blocks, or one. `stay` may be the command to end in."""
         script = (
             "sh /probe.sh >/local/new; cat /data/file >>/local/new; mv /local/new /local/report"
         )
-        script = script.replace("/local", "$NOMAD_TASK_DIR") + ("; exec sleep 600" if stay else "")
-        blocks = "\n".join([jobs.ONE_GPU] * gpus)
+        last = "sleep 600" if stay is True else stay
+        script = script.replace("/local", "$NOMAD_TASK_DIR") + (f"; exec {last}" if stay else "")
+        blocks = gpus if isinstance(gpus, str) else "\n".join([jobs.ONE_GPU] * gpus)
         return self.agent.submit(f"""
         job "job-{uuid.uuid4().hex[:8]}" {{
           type = "batch"
@@ -347,3 +350,29 @@ def test_a_slot_grants_its_own_gpu_whatever_moves_later(new_cluster):
     assert cluster.report(first).opens == before.opens
     for report in others:
         assert report.opens == cluster.host.nodes_for(report.env["NOMAD_GPU_UUIDS"]) != before.opens
+
+
+def test_a_container_that_overruns_its_share_is_ended_and_no_other(new_cluster):
+    cluster = new_cluster("nvlink-pairs-4", dev=False, settings='memory_gpu_ids = ["0000:01:00.0"]')
+    node, (card, *others) = Tenants(cluster.agent), cluster.host.machine.uuids
+
+    def start(device, task=""):
+        return node.start(lambda command: cluster.submit(device, task=task, stay=command))
+
+    tasks = {gib: start(share(gib)) for gib in (4, 20)}
+    posing = TEMPLATE.replace("NVIDIA_VISIBLE_DEVICES=all", f"NOMAD_ALLOC_ID={tasks[4][0]['ID']}")
+    tasks[10] = start(share(10), posing)
+    plain, whole = start(1)
+    for gib, (allocation, process) in tasks.items():
+        report = cluster.report(None, allocation)
+        assert report.opens == cluster.host.nodes_for(card)
+        assert report.env["NOMAD_GPU_MEMORY_MIB"] == str(gib * 1024)
+        node.use(process, gib * 1024)
+    assert cluster.report(None, plain).env["NOMAD_GPU_UUIDS"] in others
+    waiting = cluster.submit(share(20))
+    jobs.wait_until_blocked(cluster.agent, waiting)
+    node.use(tasks[10][1], 12288)
+    until(lambda: not alive(tasks[10][1]), 5)
+    assert cluster.report(waiting).opens == cluster.host.nodes_for(card)
+    assert node.overruns == {tasks[10][0]["ID"]: None}
+    assert all(map(alive, [tasks[4][1], tasks[20][1], whole]))

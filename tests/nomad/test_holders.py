@@ -112,7 +112,8 @@ def test_the_file_is_decoded_once_for_each_change_and_damage_is_only_unknown(
             os.pwrite(file.fileno(), content, 0)
             file.truncate(len(content))
             try:
-                return len(decode(bolt.copy(file.fileno(), bolt.last_commit(file.fileno()))))
+                database = bolt.copy(file.fileno(), bolt.last_commit(file.fileno()))
+                return len(decode(client_state.allocations(database)))
             except bolt.FormatError as error:
                 return str(error)
 

@@ -14,9 +14,10 @@ from nomad_gpu.gpu import reasons, xids
 from nomad_gpu.gpu.attributes import attributes
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.groups import Form, Group
+from nomad_gpu.gpu.inventory import Inventory
 from nomad_gpu.gpu.records import Driver, Gpu
 from nomad_gpu.node import metrics, node, report
-from nomad_gpu.nomad.stats import SLOT_STAT, STATS
+from nomad_gpu.nomad.stats import SLOT_STAT, STATS, UNIT_STAT
 from nomad_gpu.sim import profile, spec
 
 ROOT = Path(__file__).parents[2]
@@ -40,11 +41,11 @@ def test_settings():
 def test_attributes():
     numbers = {field.name: 1 for field in msgspec.structs.fields(Gpu) if field.default is None}
     gpu = Gpu("GPU-a", 0, **numbers | {"name": "Card", "compute_capability": 8.0})
-    form = Form("gpu", "Card", (gpu.uuid,), gpu.uuid, gpu.uuid)
     found = {}
-    for slots in ({}, {gpu.uuid: "slot-0"}):
-        group = Group("gpu", "Card", ((Device(gpu),),), {gpu.uuid: form}, slots)
-        found |= attributes(group, Driver("1", "1"), ())
+    for kind, slots in (("gpu", {}), ("gpu", {gpu.uuid: "slot-0"}), ("gpu-memory", {})):
+        form = Form(kind, "Card GPU-a", (gpu.uuid,), gpu.uuid, gpu.uuid)
+        group = Group(kind, form.name, ((Device(gpu),),), {gpu.uuid: form}, slots)
+        found |= attributes(group, Inventory(Driver("1", "1"), (gpu,)), ())
     kinds = {str: "string", bool: "bool", int: "int", float: "float"}
     assert table("Attributes") == {
         key.replace("_0", "_N"): one.unit or kinds[type(one.value)] for key, one in found.items()
@@ -52,7 +53,10 @@ def test_attributes():
 
 
 def test_stats():
-    assert table("Stats") == {stat.name: stat.unit for stat in STATS} | {SLOT_STAT: ""}
+    assert table("Stats") == {stat.name: stat.unit for stat in STATS} | {
+        SLOT_STAT: "",
+        UNIT_STAT: "GiB",
+    }
 
 
 def test_metrics():

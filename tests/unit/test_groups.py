@@ -20,7 +20,8 @@ def arrange(gpus, layout=None, **sharing):
 
 
 def values(group, unhealthy=()):
-    return {key: found.value for key, found in attributes(group, Driver(), unhealthy).items()}
+    known = inventory.Inventory(gpus=(A, B))
+    return {key: found.value for key, found in attributes(group, known, unhealthy).items()}
 
 
 def test_cards_of_one_name_publish_the_smallest_memory():

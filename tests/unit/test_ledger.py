@@ -7,7 +7,7 @@ from nomad_gpu.errors import Error
 from nomad_gpu.gpu.attributes import attributes
 from nomad_gpu.gpu.holds import Holder
 from nomad_gpu.gpu.ledger import NOTICE_SECONDS, Book, with_format_1
-from nomad_gpu.gpu.records import Driver, Slice
+from nomad_gpu.gpu.records import Slice
 from tests.support.desk import CUT, A, B, Desk, hold
 
 ONE, TWO = (part.uuid for part in CUT.slices)
@@ -85,7 +85,7 @@ def test_a_card_in_an_old_form_does_not_speak_for_its_group():
     desk = Desk(A, B, holds=[hold(f"{A.uuid}::3")], replicas=4).restart(replicas=1).wait(20)
     (group,) = desk.state.groups
     assert list(group.offers()) == [f"{A.uuid}::0", B.uuid, *(f"{A.uuid}::{n}" for n in (1, 2, 3))]
-    found = attributes(group, Driver(), desk.codes)
+    found = attributes(group, desk.state.inventory, desk.codes)
     assert [found[key].value for key in ("shared", "replicas", "healthy_count")] == [False, 1, 1]
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nomad_gpu.access.nodes import Claim, device_nodes
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.ids import is_slot, slot_variable
-from nomad_gpu.gpu.records import Gpu
+from nomad_gpu.gpu.records import GIB, MIB, Gpu
 from nomad_gpu.settings import Settings
 
 
@@ -23,14 +23,18 @@ def reservation(
     settings: Settings,
     gpus: Collection[Gpu],
     token: str | None = None,
+    *,
+    in_units: bool = False,
 ) -> Reservation:
-    """`devices` is by Nomad's IDs, of which several may be replicas of one GPU."""
+    """`devices` is by Nomad's IDs, of which several may be replicas or units of one GPU."""
     claims = list(dict.fromkeys(map(claim, devices.values())))
     if not claims:
         return Reservation({}, [])
     uuids = ",".join(one.uuid for one in claims)
     environment = {"NOMAD_GPU_UUIDS": uuids}
     environment |= {slot_variable(one): its.uuid for one, its in devices.items() if is_slot(one)}
+    if in_units:
+        environment["NOMAD_GPU_MEMORY_MIB"] = str(len(devices) * GIB // MIB)
     if token:
         from nomad_gpu.access import grants  # brings in OpenSSL, at 3 MiB
 

@@ -6,6 +6,7 @@ It asks the running plugin, or NVML itself if there is none.
 import argparse
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -17,7 +18,8 @@ from rich.text import Text
 from nomad_gpu.cli import options, source
 from nomad_gpu.gpu import selectors
 from nomad_gpu.gpu.ids import is_slot
-from nomad_gpu.gpu.records import MIB
+from nomad_gpu.gpu.records import GIB, MIB
+from nomad_gpu.gpu.shares import Account
 from nomad_gpu.node.allocations import memory_by_allocation
 from nomad_gpu.node.status import DeviceStatus, Status
 
@@ -105,7 +107,7 @@ def _table(status: Status, width: int) -> RenderableType:
         lines.append(_line(row, widths, width, _STYLES[row[_HEALTH]]))
         notes = [f"slice of {cards[device.gpu_uuid]}"] if device.gpu_uuid != device.uuid else []
         notes += (f"offered as {one}" for one in device.ids if is_slot(one))
-        notes += (holder.describe() for holder in device.holders or ())
+        notes += _holding(device)
         if device.reason and device.reason != status.problem:
             notes.append(device.reason)
         notes += map(str, device.degraded)
@@ -115,6 +117,29 @@ def _table(status: Status, width: int) -> RenderableType:
     if status.problem:
         lines.append(Text(f"All are unhealthy: {status.problem}"))
     return Group(*lines)
+
+
+def _holding(device: DeviceStatus) -> Iterator[str]:
+    account = device.memory_account or Account(0)
+    shares = {share.holder: share for share in account.shares}
+    if account.units:
+        taken = sum(share.reserved_bytes for share in account.shares)
+        known = device.holders is not None
+        yield f"{taken // GIB if known else 'N/A'} of {account.units} GiB reserved"
+    for holder in device.holders or ():
+        share = shares.get(holder)
+        use = (
+            share
+            and f": uses {_amount(share.used_bytes, MIB)} of {share.reserved_bytes // MIB} MiB"
+        )
+        yield f"{holder.describe()}{use or ''}"
+    for one in account.overruns:
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(one.time))
+        outcome = f"not ended: {one.spared}" if one.spared else "ended"
+        amounts = f"{one.used_bytes // MIB} of {one.reserved_bytes // MIB} MiB"
+        yield f"overrun {one.count} by {one.holder}: {amounts} at {when}, {outcome}"
+    if account.others_bytes:
+        yield f"processes with no share use {account.others_bytes // MIB} MiB"
 
 
 def _line(cells: tuple[str, ...], widths: list[int], width: int, style: str) -> Text:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from nomad_gpu.doctor import check_driver, check_engines, check_nomad, check_plugin
+from nomad_gpu.doctor import check_driver, check_engines, check_memory, check_nomad, check_plugin
 from nomad_gpu.doctor.check_plugin import Advice
 from nomad_gpu.doctor.facts import Facts, Installation
 from nomad_gpu.doctor.finding import Finding, explained, unchecked, warning
@@ -40,6 +40,7 @@ def judge(facts: Facts, advice: Advice, seconds: float) -> Chain:
         "scheduler": [*check_nomad.scheduler(facts.nomad, nvml, broken)],
         "holders": [*check_nomad.holders(nvml)],
         "placement": [*check_nomad.placement(nvml)],
+        "memory": [*check_memory.limits(nvml)],
         "docker": [*check_engines.docker(facts.engines, settings, advice.program)],
         "toolkit": [*check_engines.toolkit(facts.engines, nvml.status)],
         "isolation": [*check_engines.isolation(facts.engines, settings, advice.program)],

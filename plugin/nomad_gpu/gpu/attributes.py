@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.groups import Group, size
-from nomad_gpu.gpu.records import MIB, Driver, Gpu
+from nomad_gpu.gpu.inventory import Inventory
+from nomad_gpu.gpu.records import MIB, Gpu
 from nomad_gpu.gpu.topology import Closeness, link
 
 _Value = str | int | float | bool | None
@@ -17,7 +18,7 @@ class Attribute(NamedTuple):
     unit: str = ""
 
 
-def attributes(group: Group, driver: Driver, unhealthy: Collection[str]) -> dict[str, Attribute]:
+def attributes(group: Group, known: Inventory, unhealthy: Collection[str]) -> dict[str, Attribute]:
     members = group.current
     serving = [device for device in group.devices if device.uuid not in unhealthy]
     replicas = group.replicas(members)
@@ -25,19 +26,22 @@ def attributes(group: Group, driver: Driver, unhealthy: Collection[str]) -> dict
     found = {key: (_common(each, key), unit) for key, (_, unit) in each[0].facts.items()}
     memory = found["memory"][0]
     found |= {
-        "driver_version": (driver.version, ""),
-        "cuda_version": (driver.cuda_version, ""),
+        "driver_version": (known.driver.version, ""),
+        "cuda_version": (known.driver.cuda_version, ""),
         # Nomad wakes a blocked job only for a node class that it has not yet ruled out. Health is
         # no part of the class, so without this a job would go on waiting for a GPU that is back.
         "healthy_count": (sum(len(group.ids(device)) for device in serving), ""),
-        "shared": (replicas > 1, ""),
-        "replicas": (replicas, ""),
-        "memory_per_replica": (memory // replicas if isinstance(memory, int) else None, "MiB"),
+        "shared": (replicas > 1 or group.in_units, ""),
     }
-    known = {
+    if group.in_units:
+        found["index"] = [gpu.uuid for gpu in known.gpus].index(members[0].uuid), ""
+    else:
+        found["replicas"] = replicas, ""
+        found["memory_per_replica"] = memory // replicas if isinstance(memory, int) else None, "MiB"
+    given = {
         key: Attribute(value, unit) for key, (value, unit) in found.items() if value is not None
     }
-    return known | _islands(group)
+    return given | _islands(group)
 
 
 class _Model(NamedTuple):
@@ -99,6 +103,8 @@ def _islands(group: Group) -> dict[str, Attribute]:
         # the placement are part of the class, so all nodes of a class have the same keys.
         "island_count": Attribute(len(group.islands)),
     }
+    if group.in_units:
+        return found  # a list of the island's IDs would double the message
     if any(device.uuid in group.slots for device in group.current):
         return found | {"placement": Attribute("best-linked")}
     return found | {

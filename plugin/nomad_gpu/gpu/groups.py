@@ -5,12 +5,13 @@ health.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
 
+from nomad_gpu.gpu import selectors, units
 from nomad_gpu.gpu.devices import Device
-from nomad_gpu.gpu.ids import behind_slot, device_ids, slot_number
+from nomad_gpu.gpu.ids import behind_slot, device_ids, numbered_ids, slot_number
 from nomad_gpu.gpu.islands import Islands
 from nomad_gpu.gpu.records import Gpu, Slice
 from nomad_gpu.gpu.sharing import Sharing
@@ -33,6 +34,10 @@ class Form(Struct, frozen=True):
     def in_slot(self) -> bool:
         return self.ids == (behind_slot(self.uuid),)
 
+    @property
+    def in_units(self) -> bool:
+        return units.are_units(self.type, self.name, self.uuid)
+
 
 class Layout(Struct, frozen=True):
     """The settings that decide forms."""
@@ -42,6 +47,7 @@ class Layout(Struct, frozen=True):
     slots: bool = False
     group_name: str = ""
     mig_type: str = TYPE
+    memory_gpu_ids: tuple[str, ...] = ()
 
 
 class Group(Struct, frozen=True):
@@ -59,6 +65,10 @@ class Group(Struct, frozen=True):
     @property
     def devices(self) -> list[Device]:
         return [device for island in self.islands for device in island]
+
+    @property
+    def in_units(self) -> bool:
+        return any(form.in_units for form in self.forms.values())
 
     @property
     def current(self) -> list[Device]:
@@ -90,23 +100,37 @@ class Group(Struct, frozen=True):
         }
 
 
-def forms(devices: Iterable[Device], islands: Islands, layout: Layout) -> list[Form]:
+def forms(devices: Collection[Device], islands: Islands, layout: Layout) -> list[Form]:
     """How the settings would have each device listed."""
-    numbers, sharing, found = islands.numbers, layout.sharing, []
-    for device in devices:
-        card, replicas = device.gpu.uuid, sharing.replicas_of(device)
-        kind = layout.mig_type if device.part else TYPE
-        name = device.model if device.part else layout.group_name or device.model
-        name += f" island {numbers[card]}" if layout.by_island else ""
-        ids = device_ids(device.uuid, replicas)
-        if replicas > 1 and sharing.device_type not in (TYPE, kind):
-            kind = sharing.device_type
-        elif replicas > 1 and sharing.gpu_ids:
-            name += " shared"  # of two groups with one key, Nomad schedules only the last
-        elif replicas == 1 and layout.slots and not device.part:
-            ids = (behind_slot(card),)
-        found.append(Form(kind, name, ids, device.uuid, card))
-    return found
+    numbers, short = islands.numbers, selectors.short(device.gpu.uuid for device in devices)
+    return [
+        _in_units(device, short[device.gpu.uuid], layout)
+        or _as_a_gpu(device, numbers[device.gpu.uuid], layout)
+        for device in devices
+    ]
+
+
+def _in_units(device: Device, short_uuid: str, layout: Layout) -> Form | None:
+    count = units.count(device) if units.is_chosen(device, layout.memory_gpu_ids) else None
+    if not isinstance(count, int):
+        return None
+    name = units.group_name(device.model, short_uuid)
+    return Form(units.TYPE, name, numbered_ids(device.uuid, count), device.uuid, device.uuid)
+
+
+def _as_a_gpu(device: Device, island: int, layout: Layout) -> Form:
+    sharing, replicas = layout.sharing, layout.sharing.replicas_of(device)
+    kind = layout.mig_type if device.part else TYPE
+    name = device.model if device.part else layout.group_name or device.model
+    name += f" island {island}" if layout.by_island else ""
+    ids = device_ids(device.uuid, replicas)
+    if replicas > 1 and sharing.device_type not in (TYPE, kind):
+        kind = sharing.device_type
+    elif replicas > 1 and sharing.gpu_ids:
+        name += " shared"  # of two groups with one key, Nomad schedules only the last
+    elif replicas == 1 and layout.slots and not device.part:
+        ids = (behind_slot(device.uuid),)
+    return Form(kind, name, ids, device.uuid, device.gpu.uuid)
 
 
 def arrange(

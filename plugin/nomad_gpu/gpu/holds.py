@@ -12,8 +12,11 @@ class Holder(Struct, frozen=True, order=True):
     alloc_id: str
 
     def describe(self) -> str:
+        return f"held by {self}"
+
+    def __str__(self) -> str:
         """For a terminal. A job chooses its own name, which must not be able to forge a line."""
-        text = f"held by {self.namespace}/{self.job_id}, allocation {self.alloc_id[:8]}"
+        text = f"{self.namespace}/{self.job_id}, allocation {self.alloc_id[:8]}"
         return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
 
 

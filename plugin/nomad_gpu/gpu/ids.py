@@ -8,9 +8,12 @@ _SLOT = "slot-"
 
 
 def device_ids(uuid: str, replicas: int) -> tuple[str, ...]:
-    if replicas == 1:
-        return (uuid,)
-    return tuple(f"{uuid}{_REPLICA}{number}" for number in range(replicas))
+    return (uuid,) if replicas == 1 else numbered_ids(uuid, replicas)
+
+
+def numbered_ids(uuid: str, count: int) -> tuple[str, ...]:
+    """Of replicas, or of units of memory."""
+    return tuple(f"{uuid}{_REPLICA}{number}" for number in range(count))
 
 
 def uuid_of(device_id: str) -> str:

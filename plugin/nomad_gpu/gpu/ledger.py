@@ -95,8 +95,9 @@ class Ledger:
             if self.holds is None:
                 self._restore(holds)
         unchanged = holds == self.holds and not self._leaving
-        self.holds, self._read_at = holds, read_at
+        self._read_at = read_at
         if not unchanged:
+            self.holds = holds
             self._settle(now)
 
     def announce(self, now: float) -> None:

@@ -162,6 +162,11 @@ EXCLUSIVE = _degraded(
     "the compute mode is exclusive, so only one of its replicas can work at a time",
     "run `nvidia-smi -c DEFAULT` or MPS, or do not share it",
 )
+NO_UNITS = _degraded(
+    "no-units",
+    "the card is not offered by the GiB, since {why}",
+    "leave it out of memory_gpu_ids",
+)
 UNLICENSED = _degraded(
     "unlicensed", "the vGPU has no licence, and will be slowed", "check nvidia-gridd"
 )

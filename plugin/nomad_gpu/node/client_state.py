@@ -4,7 +4,8 @@ The format is private (client/state/db_bolt.go), so tests read a live file of ea
 The file is full of secrets. Only the fields named here are decoded, and no error quotes a value.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import TypeVar
 
 import msgspec
@@ -19,26 +20,26 @@ _T = TypeVar("_T")
 _VERSION = b"3"  # since Nomad 1.3
 
 
-class _Record(Struct, rename="pascal"):
+class Record(Struct, rename="pascal"):
     """A field with no default must be there: one that Nomad renamed must not read as "free"."""
 
 
-class _Device(_Record):
+class _Device(Record):
     vendor: str
     type: str
     name: str
     ids: list[str] | None = msgspec.field(name="DeviceIDs")
 
 
-class _TaskResources(_Record):
+class _TaskResources(Record):
     devices: list[_Device] | None
 
 
-class _Resources(_Record):
+class _Resources(Record):
     tasks: dict[str, _TaskResources] | None
 
 
-class _Allocation(_Record):
+class _Allocation(Record):
     namespace: str
     task_group: str
     client_status: str
@@ -47,40 +48,59 @@ class _Allocation(_Record):
     id: str = msgspec.field(name="ID")
 
 
-class _Entry(_Record):
+class _Entry(Record):
     alloc: _Allocation
 
 
-class _TaskState(_Record):
+class _TaskState(Record):
     state: str
 
 
-class _Hook(_Record):
+class _Hook(Record):
     prestart_done: bool
     env: msgspec.Raw = msgspec.Raw()  # decoded only in our own answer for a slot
 
 
-class _LocalState(_Record):
+class _LocalState(Record):
     hooks: dict[str, _Hook | None] | None
 
 
-def holds(database: Bucket) -> tuple[Hold, ...]:
+class Stored:
+    """An allocation. A bucket can be opened only once."""
+
+    def __init__(self, allocation: _Allocation, contents: Contents) -> None:
+        self.allocation, self.contents = allocation, contents
+
+    @cached_property
+    def live_tasks(self) -> dict[str, Contents]:
+        """All of them by name, or none once the last is dead."""
+        resources = self.allocation.allocated_resources
+        names = (resources and resources.tasks) or {}
+        buckets = {task: self.contents.buckets.get(f"task-{task}".encode()) for task in names}
+        tasks = {task: one.open() if one else Contents({}, {}) for task, one in buckets.items()}
+        return {} if all(_is_dead(task, self.allocation) for task in tasks.values()) else tasks
+
+
+def holds(every: Iterable[Stored]) -> tuple[Hold, ...]:
+    """Raises FormatError."""
+    return tuple(hold for stored in every for hold in _holds_of(stored))
+
+
+def allocations(database: Bucket) -> Iterator[Stored]:
     """Raises FormatError."""
     top = database.open().buckets
     meta = top[b"meta"].open().values if b"meta" in top else {}
     if bytes(meta.get(b"version", b"")) != _VERSION:
         raise FormatError(f"it is not a Nomad client's state of version {_VERSION.decode()}")
-    if b"allocations" not in top:  # until the first one comes
-        return ()
-    allocations = top[b"allocations"].open().buckets.values()
-    return tuple(hold for bucket in allocations for hold in _holds_of(bucket.open()))
+    # There is no such bucket until the first one comes.
+    for bucket in top[b"allocations"].open().buckets.values() if b"allocations" in top else ():
+        # A task's late write can leave a bucket behind when its allocation has been deleted.
+        if entry := decode(stored := bucket.open(), b"alloc", _Entry):
+            yield Stored(entry.alloc, stored)
 
 
-def _holds_of(stored: Contents) -> Iterator[Hold]:
-    # A task's late write can leave a bucket behind when its allocation has been deleted.
-    if not (entry := _decode(stored, b"alloc", _Entry)):
-        return
-    allocation = entry.alloc
+def _holds_of(stored: Stored) -> Iterator[Hold]:
+    allocation = stored.allocation
     resources = (allocation.allocated_resources and allocation.allocated_resources.tasks) or {}
     devices = [
         (task, device)
@@ -88,13 +108,7 @@ def _holds_of(stored: Contents) -> Iterator[Hold]:
         for device in its.devices or ()
         if device.vendor == VENDOR
     ]
-    if not devices:
-        return
-    buckets = {task: stored.buckets.get(f"task-{task}".encode()) for task in resources}
-    tasks = {
-        task: bucket.open() if bucket else Contents({}, {}) for task, bucket in buckets.items()
-    }
-    if all(_is_dead(task, allocation) for task in tasks.values()):
+    if not (devices and (tasks := stored.live_tasks)):
         return
     holder = Holder(allocation.namespace, allocation.job_id, allocation.task_group, allocation.id)
     for task, device in devices:
@@ -105,14 +119,14 @@ def _holds_of(stored: Contents) -> Iterator[Hold]:
 
 
 def _is_dead(task: Contents, allocation: _Allocation) -> bool:
-    if stored := _decode(task, b"task_state", _TaskState):
+    if stored := decode(task, b"task_state", _TaskState):
         return stored.state == "dead"
     # It has not begun. The servers' word is no better than that: "lost" tasks go on running.
     return allocation.client_status in ("complete", "failed")
 
 
 def _answer(task: Contents) -> _Hook | None:
-    stored = _decode(task, b"local_state", _LocalState)
+    stored = decode(task, b"local_state", _LocalState)
     hook = stored.hooks.get("devices") if stored and stored.hooks else None
     return hook if hook and hook.prestart_done else None
 
@@ -125,7 +139,7 @@ def _gpu_in(answer: _Hook, slot: str) -> str:
         raise FormatError(f"the reservation of {slot} names no GPU") from None
 
 
-def _decode(stored: Contents, key: bytes, kind: type[_T]) -> _T | None:
+def decode(stored: Contents, key: bytes, kind: type[_T]) -> _T | None:
     if key not in stored.values:
         return None
     try:

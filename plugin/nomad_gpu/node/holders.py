@@ -11,9 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from nomad_gpu.access import files
+from nomad_gpu.gpu import shares
 from nomad_gpu.gpu.holds import Hold
 from nomad_gpu.gpu.reasons import Reason
-from nomad_gpu.node import bolt, client_state
+from nomad_gpu.gpu.tenants import Tenants
+from nomad_gpu.node import bolt, client_state, client_tasks
 
 _BUSY_SECONDS = 10.0
 _SEARCH_SECONDS = 60.0  # each search lists all of the agent's files
@@ -39,6 +41,7 @@ log = logging.getLogger(__name__)
 
 class StateFile:
     def __init__(self, agent_pid: int) -> None:
+        self.tenants = Tenants()  # as of the latest read
         self._pid = agent_pid
         self._descriptor: int | None = None
         self._search_at = -math.inf
@@ -75,14 +78,26 @@ class StateFile:
                 return self._last[1]
             try:
                 if database := bolt.copy(descriptor, commit):
-                    self._last = commit, client_state.holds(database)
-                    return self._last[1]
+                    every = list(client_state.allocations(database))
+                    self._last = commit, (holds := client_state.holds(every))
+                    self.tenants = _tenants(every, holds)
+                    return holds
             except bolt.FormatError as error:
                 self._last = commit, UNREADABLE.about(error=error)
                 return self._last[1]
             if time.monotonic() - asked > _BUSY_SECONDS:
                 return UNREADABLE.about(error="it changes faster than it can be copied")
             time.sleep(0.002)
+
+
+def _tenants(every: list[client_state.Stored], holds: tuple[Hold, ...]) -> Tenants:
+    """Without them overruns are only reported, and holders are known all the same."""
+    if sharing := {hold.holder.alloc_id for hold in holds if shares.is_unit(hold)}:
+        try:
+            return client_tasks.read(every, sharing)
+        except bolt.FormatError as error:
+            log.debug("the tasks' cgroups are unknown: %s", error)
+    return Tenants()
 
 
 class Follower:

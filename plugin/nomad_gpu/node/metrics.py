@@ -7,11 +7,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from nomad_gpu import settings
 from nomad_gpu.gpu import reasons, xids
 from nomad_gpu.gpu.conditions import SLOWDOWNS
+from nomad_gpu.gpu.holds import Holder
 from nomad_gpu.gpu.measures import MEASURES
+from nomad_gpu.gpu.records import GIB
 from nomad_gpu.node.allocations import memory_by_allocation
 from nomad_gpu.node.status import DeviceStatus, Status
 
 _DEVICE = ["uuid", "gpu_uuid", "model"]
+_HOLDER = ["alloc_id", "namespace", "job_id", "task_group"]
 
 
 def families(status: Status) -> Iterator[Metric]:
@@ -20,6 +23,7 @@ def families(status: Status) -> Iterator[Metric]:
     yield from _xids(status)
     yield from _vitals(status.devices)
     yield from _holders(status)
+    yield from _shares(status.devices)
     yield from _readings(status.devices)
     memory = _gauge("allocation_memory_bytes", "Memory that an allocation holds.", "alloc_id")
     for device in status.devices:
@@ -100,15 +104,41 @@ def _vitals(devices: tuple[DeviceStatus, ...]) -> Iterator[Metric]:
 
 
 def _holders(status: Status) -> Iterator[Metric]:
-    labels = ("alloc_id", "namespace", "job_id", "task_group")
-    held = _gauge("held", "1 for each allocation that holds the device.", *labels)
+    held = _gauge("held", "1 for each allocation that holds the device.", *_HOLDER)
     for device in status.devices:
         for holder in device.holders or ():
-            held.add_metric([*_labels(device), *(getattr(holder, name) for name in labels)], 1)
+            held.add_metric(_labels(device, holder), 1)
     yield held
     yield GaugeMetricFamily(
         "nomad_gpu_holders_known", "1 if holders can be read.", not status.holders_unknown
     )
+
+
+def _shares(devices: tuple[DeviceStatus, ...]) -> Iterator[Metric]:
+    offered = _gauge("offered_memory_bytes", "Memory that is offered by the GiB.")
+    others = _gauge("unreserved_memory_used_bytes", "Memory of processes that have no share.")
+    held = _gauge("held_memory_bytes", "Memory that an allocation reserved.", *_HOLDER)
+    size = _gauge("memory_overrun_bytes", "What it used at its latest overrun.", *_HOLDER)
+    when = _gauge("memory_overrun_timestamp_seconds", "When that was.", *_HOLDER)
+    overruns = CounterMetricFamily(
+        "nomad_gpu_memory_overruns", "Times that it went over.", labels=[*_DEVICE, *_HOLDER]
+    )
+    for device in devices:
+        if not (account := device.memory_account):
+            continue
+        offered.add_metric(_labels(device), account.units * GIB)
+        if account.others_bytes is not None:
+            others.add_metric(_labels(device), account.others_bytes)
+        counts = {share.holder: 0 for share in account.shares}  # so that increase() sees the first
+        for share in account.shares:
+            held.add_metric(_labels(device, share.holder), share.reserved_bytes)
+        for overrun in account.overruns:
+            counts[overrun.holder] = overrun.count
+            size.add_metric(_labels(device, overrun.holder), overrun.used_bytes)
+            when.add_metric(_labels(device, overrun.holder), overrun.time)
+        for holder, count in counts.items():
+            overruns.add_metric(_labels(device, holder), count)
+    yield from (offered, others, held, overruns, size, when)
 
 
 def _readings(devices: tuple[DeviceStatus, ...]) -> Iterator[Metric]:
@@ -134,5 +164,6 @@ def _gauge(name: str, description: str, *labels: str) -> GaugeMetricFamily:
     return GaugeMetricFamily(f"nomad_gpu_{name}", description, labels=[*_DEVICE, *labels])
 
 
-def _labels(device: DeviceStatus) -> list[str]:
-    return [device.uuid, device.gpu_uuid, device.model]
+def _labels(device: DeviceStatus, holder: Holder | None = None) -> list[str]:
+    whose = [getattr(holder, name) for name in _HOLDER] if holder else []
+    return [device.uuid, device.gpu_uuid, device.model, *whose]

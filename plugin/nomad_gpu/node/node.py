@@ -13,6 +13,7 @@ from nomad_gpu.gpu.groups import Group
 from nomad_gpu.gpu.health import COMPANION_SECONDS
 from nomad_gpu.gpu.reasons import Reason
 from nomad_gpu.gpu.records import EVENT_XID, Event
+from nomad_gpu.gpu.shares import Account
 from nomad_gpu.node import holders, stored, verdicts
 from nomad_gpu.node.holders import StateFile
 from nomad_gpu.node.signal import Signal
@@ -45,6 +46,8 @@ class Node:
         self.store = store
         self.release_order = Release()
         self.kernel_log_problem: str | None = None
+        self.accounts: dict[str, Account] = {}  # of the cards that are in units, by UUID
+        self.limits_problem: Reason | None = None  # why no overrun is ended
         self.holders = holders.Follower(agent, slots=settings.placement == "best-linked")
         self.state = stored.blank(settings, time.monotonic())
         if store and settings.enabled:

@@ -41,6 +41,7 @@ def status(node: Node) -> Status:
         unoffered=state.unoffered,
         kernel=state.kernel,
         kernel_log_problem=node.kernel_log_problem,
+        limits_problem=node.limits_problem if node.accounts else None,
         live=tuple(state.live.values()),
     )
 
@@ -77,7 +78,7 @@ def surveying(settings: Settings, patience: float) -> Iterator[Callable[[], Stat
 
 
 def _group(node: Node, group: Group) -> GroupStatus:
-    found = attributes(group, node.state.inventory.driver, node.unhealthy)
+    found = attributes(group, node.state.inventory, node.unhealthy)
     return GroupStatus(group.key, {key: attribute.value for key, attribute in found.items()})
 
 
@@ -101,6 +102,7 @@ def _device(node: Node, group: Group, device: Device, now: float) -> DeviceStatu
         booked=node.state.ledger.is_booked(device.uuid),
         degraded=node.degraded.get(device.uuid, ()),
         vitals=node.state.vitals(device) or Vitals(),
+        memory_account=node.accounts.get(device.uuid),
         nvlinks_up=links.up if links else None,
         nvlinks_expected=links.expected if links else None,
     )

@@ -5,7 +5,7 @@ import logging
 from msgspec.structs import replace
 
 from nomad_gpu.errors import Error
-from nomad_gpu.gpu import census, devices, groups, inventory, islands, nvlinks, reasons
+from nomad_gpu.gpu import census, devices, groups, inventory, islands, nvlinks, reasons, units
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.groups import Group, Layout
 from nomad_gpu.gpu.health import Health, History, Overrides
@@ -114,6 +114,10 @@ class State:
         fresh = sample and self.readings(device, now) and now - sample.taken < 3 * FRESH_SECONDS
         return sample.processes.get(device.uuid) if sample and fresh else None
 
+    def processes_read_at(self, device: Device) -> float | None:
+        sample = self._processes.get(device.gpu.uuid)
+        return sample.taken if sample else None
+
     def apply(self, message: Message, now: float) -> bool:
         """Says whether anything may have changed."""
         if isinstance(message, Report):
@@ -216,8 +220,9 @@ class State:
     def _remark(self) -> None:
         if self.pending:
             return
-        for key in ("ignored_gpu_ids", "shared_gpu_ids"):
-            for entry in devices.unmatched(getattr(self.settings, key), self.inventory.gpus):
+        for key in ("ignored_gpu_ids", "shared_gpu_ids", "memory_gpu_ids"):
+            entries = (entry for entry in getattr(self.settings, key) if entry != units.ALL)
+            for entry in devices.unmatched(entries, self.inventory.gpus):
                 if not any(census.names([entry], card) for card in self.kernel.cards):
                     self._remarks.warn(f"an entry of {key} matches no GPU", entry=entry)
         self._remarks.on_gpus(self._in_use())
@@ -246,4 +251,5 @@ def _layout(settings: Settings) -> Layout:
         slots=settings.placement == "best-linked",
         group_name=settings.group_name,
         mig_type=settings.mig_type,
+        memory_gpu_ids=settings.memory_gpu_ids,
     )

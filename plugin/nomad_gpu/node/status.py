@@ -10,6 +10,7 @@ from nomad_gpu.gpu.inventory import Inventory
 from nomad_gpu.gpu.measures import Readings
 from nomad_gpu.gpu.reasons import Reason
 from nomad_gpu.gpu.records import Gpu, Kernel, Process, Vitals
+from nomad_gpu.gpu.shares import Account
 
 Mode = Literal["starting", "serving", "unavailable", "disabled", "released", "all-ignored"]
 
@@ -39,6 +40,7 @@ class DeviceStatus(Struct, frozen=True):
     vitals: Vitals = Vitals()  # of the whole card, as are the next two
     nvlinks_up: int | None = None
     nvlinks_expected: int | None = None
+    memory_account: Account | None = None  # if it is offered by the GiB
 
 
 class GroupStatus(Struct, frozen=True):
@@ -67,6 +69,7 @@ class Status(Struct, frozen=True):
     kernel: Kernel = Kernel()
     kernel_log_problem: str | None = None
     live: tuple[Gpu, ...] = ()  # as last scanned, with only the NVLinks that are up
+    limits_problem: Reason | None = None  # why no overrun of memory is ended
 
     @property
     def slots_would_help(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from nomad_gpu.errors import Error
-from nomad_gpu.gpu import reasons, selectors
+from nomad_gpu.gpu import reasons, selectors, units
 from nomad_gpu.gpu.conditions import EXCLUSIVE_MODE
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.holds import mention
@@ -65,6 +65,9 @@ def _faults(state: State, device: Device) -> list[Reason]:
     shared = len(state.ledger.listed[device.uuid].ids) > 1
     if shared and vitals and vitals.compute_mode == EXCLUSIVE_MODE:
         found.append(reasons.EXCLUSIVE)
+    chosen = state.is_read(device) and units.is_chosen(device, state.settings.memory_gpu_ids)
+    if chosen and isinstance(count := units.count(device), Reason):
+        found.append(count)
     return found + [reasons.NO_UVM] * state.lacks_uvm
 
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from nomad_gpu.access.reservation import reservation
-from nomad_gpu.node import admission, control, kernel_log, location, uvm
+from nomad_gpu.node import admission, control, kernel_log, location, uvm, warden
 from nomad_gpu.node.holders import StateFile
 from nomad_gpu.node.node import Node
 from nomad_gpu.node.store import Store
@@ -42,7 +42,7 @@ class Devices:
         node, state, sent = self._node, self._node.state, None
         await self._node.discovered.wait()
         while True:
-            message = fingerprint.message(state.groups, state.inventory.driver, node.unhealthy)
+            message = fingerprint.message(state.groups, state.inventory, node.unhealthy)
             # Before 1.11.2 every message costs a Raft write, even one that changes nothing.
             if message == sent:
                 await node.changed.wait()
@@ -64,9 +64,11 @@ class Devices:
 
     async def reserve(self, device_ids: list[str]) -> pb.ReserveResponse:
         await self._node.discovered.wait()
-        found = await self._admission.admit(device_ids)
+        found, state = await self._admission.admit(device_ids), self._node.state
+        forms = (state.ledger.listed.get(device.uuid) for device in found.values())
+        in_units = any(form and form.in_units for form in forms)
         token = await self._grantor.issue(found) if self._grantor and found else None
-        granted = reservation(found, self._node.settings, self._node.state.inventory.gpus, token)
+        granted = reservation(found, state.settings, state.inventory.gpus, token, in_units=in_units)
         nodes = [
             pb.DeviceSpec(task_path=path, host_path=path, permissions="rw")
             for path in granted.device_nodes
@@ -92,6 +94,7 @@ class Devices:
                 if self._node.settings.enabled:
                     tasks.create_task(kernel_log.follow(self._node))
                     tasks.create_task(uvm.keep(self._node))
+                    tasks.create_task(warden.Warden(self._node).run())
                 if self._grantor:
                     tasks.create_task(self._grantor.run())
                 tasks.create_task(control.serve(self._node, self._store.folder))

@@ -6,25 +6,25 @@ from nomad_gpu.gpu.attributes import Attribute, attributes
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.groups import VENDOR, Group
 from nomad_gpu.gpu.ids import is_slot
+from nomad_gpu.gpu.inventory import Inventory
 from nomad_gpu.gpu.reasons import Reason, codes, join
-from nomad_gpu.gpu.records import Driver
 from nomad_gpu.nomad.proto import device_pb2 as pb
 
 _Reasons = Mapping[str, tuple[Reason, ...]]
 
 
-def message(groups: Iterable[Group], driver: Driver, reasons: _Reasons) -> pb.FingerprintResponse:
-    return pb.FingerprintResponse(device_group=[_group(g, driver, reasons) for g in groups])
+def message(groups: Iterable[Group], known: Inventory, reasons: _Reasons) -> pb.FingerprintResponse:
+    return pb.FingerprintResponse(device_group=[_group(g, known, reasons) for g in groups])
 
 
-def _group(group: Group, driver: Driver, reasons: _Reasons) -> pb.DeviceGroup:
+def _group(group: Group, known: Inventory, reasons: _Reasons) -> pb.DeviceGroup:
     devices = [_device(one, its, reasons.get(its.uuid)) for one, its in group.offers().items()]
     return pb.DeviceGroup(
         vendor=VENDOR,
         device_type=group.type,
         device_name=group.name,
         devices=devices,
-        attributes={k: _attribute(v) for k, v in attributes(group, driver, reasons).items()},
+        attributes={k: _attribute(v) for k, v in attributes(group, known, reasons).items()},
     )
 
 

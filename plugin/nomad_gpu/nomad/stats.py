@@ -1,6 +1,7 @@
 """Readings as a Stats message, under the names and units of HashiCorp's plugin."""
 
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from nomad_gpu.gpu.devices import Device
@@ -10,7 +11,7 @@ from nomad_gpu.node.state import State
 from nomad_gpu.nomad.proto import device_pb2 as pb
 
 NOT_AVAILABLE = "N/A"
-SLOT_STAT = "GPU UUID"
+SLOT_STAT, UNIT_STAT = "GPU UUID", "Reserved"
 
 
 class _Row(NamedTuple):
@@ -38,7 +39,7 @@ class _Entry:
     """One device's part of the message. Few values change in a second, so only those are set."""
 
     def __init__(self, device: Device, copies: list[pb.DeviceStats]) -> None:
-        self.device = device
+        self.device, self.copies = device, len(copies)
         self._stats, *self._replicas = copies
         self._values: list[_Value | None] = [None] * len(STATS)
 
@@ -74,11 +75,13 @@ class Messages:
         self._groups: tuple[Group, ...] = ()
         self._message = pb.StatsResponse()
         self._entries: list[_Entry] = []
+        self._holds: object = None
         self._uses = 0
 
     def next(self) -> pb.StatsResponse:
-        self._uses += max((group.replicas() for group in self._groups), default=1)
-        if self._groups is not self._state.groups or self._uses > self._USES:
+        self._uses += max((entry.copies for entry in self._entries), default=1)
+        held = self._state.ledger.holds is not self._holds and any(g.in_units for g in self._groups)
+        if self._groups is not self._state.groups or held or self._uses > self._USES:
             self._rebuild()
         now, wall = time.monotonic(), time.time()
         for entry in self._entries:
@@ -88,15 +91,29 @@ class Messages:
 
     def _rebuild(self) -> None:
         self._groups, self._message = self._state.groups, pb.StatsResponse()
-        self._entries, self._uses = [], 0
+        self._entries, self._uses, self._holds = [], 0, self._state.ledger.holds
+        held = self._state.ledger.held_ids()
         for group in self._groups:
             part = self._message.groups.add(vendor=VENDOR, type=group.type, name=group.name)
             for device in group.devices:
                 ids = group.ids(device)
+                if group.in_units:
+                    ids, others = ids[:1], ids[1:]
+                    _mark(part, (one for one in others if held is None or one in held))
                 self._entries.append(_Entry(device, [part.instance_stats[one] for one in ids]))
             for uuid, slot in group.slots.items():
                 named = part.instance_stats[slot].stats.attributes[SLOT_STAT]
                 named.string_val.value, named.desc = uuid, "The GPU that is behind this slot"
+
+
+def _mark(part: pb.DeviceGroupStats, units: Iterable[str]) -> None:
+    """A card's stats are on its first unit. Nomad warns of any other that is held and has none."""
+    least = pb.DeviceStats()
+    least.timestamp.seconds = int(time.time())
+    for value in (least.summary, least.stats.attributes[UNIT_STAT]):
+        value.int_numerator_val.value, value.unit = 1, "GiB"
+    for one in units:
+        part.instance_stats[one].CopyFrom(least)
 
 
 def _set(target: pb.StatValue, stat: _Row, value: int | None, of: int | None) -> None:

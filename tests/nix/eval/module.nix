@@ -133,6 +133,12 @@ in
   "warns of an ignored block" = warns "plugin.nvidia-gpu" {
     services.nomad.settings.plugin.nvidia-gpu.config.enabled = true;
   };
+  "warns of memory limits that it cannot keep" = warns "memory_overrun" (nvidia {
+    settings.memory_gpu_ids = [ "all" ];
+  });
+  "and gives the agent no right to kill" =
+    !lib.hasInfix "CAP_KILL"
+      (node (nvidia { settings.memory_gpu_ids = [ "all" ]; })).systemd.units."nomad.service".text;
   "warns of a flag-off package" = warns "nvidiaGpuSupport" (nvidia {
     package = pkgs.callPackage ../../.. { };
   });

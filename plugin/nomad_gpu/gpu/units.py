@@ -1,0 +1,38 @@
+"""Offers a card by the GiB: a group of its own, with one ID for each."""
+
+from collections.abc import Collection
+
+from nomad_gpu.gpu import reasons
+from nomad_gpu.gpu.devices import Device
+from nomad_gpu.gpu.reasons import Reason
+from nomad_gpu.gpu.records import GIB
+
+TYPE = "gpu-memory"
+ALL = "all"
+MOST = 1024  # far above any card, so a driver that says more is not believed
+
+
+def is_chosen(device: Device, memory_gpu_ids: Collection[str]) -> bool:
+    return ALL in memory_gpu_ids or device.named_by(memory_gpu_ids)
+
+
+def count(device: Device) -> int | Reason:
+    """One for each whole GiB that the driver leaves to programs, or why there can be none."""
+    gpu = device.gpu
+    if device.part:
+        return reasons.NO_UNITS.about(why="it is in MIG mode")
+    if gpu.system_memory:
+        return reasons.NO_UNITS.about(why="its memory is the system's own")
+    if gpu.memory_bytes is None or gpu.memory_bytes > MOST * GIB:
+        return reasons.NO_UNITS.about(why="its memory is unknown")
+    units = (gpu.memory_bytes - (gpu.reserved_bytes or 0)) // GIB
+    return units if units > 0 else reasons.NO_UNITS.about(why="it has less than 1 GiB")
+
+
+def group_name(model: str, short_uuid: str) -> str:
+    return f"{model} {short_uuid}"
+
+
+def are_units(kind: str, name: str, uuid: str) -> bool:
+    """Of a group's IDs. The type alone cannot tell, since `shared_type` may be any word."""
+    return kind == TYPE and uuid.startswith(name.rpartition(" ")[2] or " ")

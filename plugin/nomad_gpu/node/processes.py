@@ -1,0 +1,86 @@
+"""Tells whose a GPU process is, ends one, and leaves word for its job's owner."""
+
+import os
+import re
+import signal
+import stat
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from nomad_gpu.gpu.reasons import Reason
+from nomad_gpu.gpu.records import Process
+from nomad_gpu.gpu.shares import Use
+from nomad_gpu.gpu.tenants import Task, Tenants, cgroup_of
+from nomad_gpu.node.allocations import allocation_of
+
+_HOST_PIDS = "pid:[4026531836]"  # PROC_PID_INIT_INO, in the kernel's proc_ns.h
+_CAP_KILL = 1 << 5
+
+OTHER_PIDS = Reason(
+    "pid-namespace",
+    "the agent is not in the host's PID namespace, where the driver's process IDs hold",
+    "run it on the host, or with --pid=host",
+)
+NO_RIGHT = Reason(
+    "no-right",
+    "the agent may not signal its tasks",
+    "run it as root (on NixOS, with dropPrivileges = false); tasks would inherit an added CAP_KILL",
+)
+NO_PIDFD = Reason("no-pidfd", "the kernel gives no pidfd", "run Linux 5.3 or later")
+
+
+def obstacle() -> Reason | None:
+    """Why this process can end no other with certainty."""
+    try:
+        if str(Path("/proc/self/ns/pid").readlink()) != _HOST_PIDS:
+            return OTHER_PIDS
+        rights = re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
+        if os.geteuid() or not int(rights[0], 16) & _CAP_KILL:
+            return NO_RIGHT
+        os.close(os.pidfd_open(os.getpid()))
+    except (OSError, AttributeError):  # Python may have been built without it
+        return NO_PIDFD
+    return None
+
+
+def identify(process: Process, tenants: Tenants) -> Use | None:
+    """None if it has ended. The driver may list it for a while yet."""
+    try:
+        task, name = _task_of(process.pid, tenants), Path(f"/proc/{process.pid}/comm").read_bytes()
+    except OSError:
+        return None
+    guess = None if task else allocation_of(process.pid)
+    return Use(process, task, guess, name.startswith(b"nvidia-cuda-mps"))
+
+
+def end(pid: int, task: Task, tenants: Tenants) -> None:
+    """If it is still that task's. The pidfd comes first, so the process whose cgroup is read is
+    the one that is signalled, or else none is. Raises OSError."""
+    with suppress(ProcessLookupError, FileNotFoundError), ExitStack() as opened:
+        descriptor = os.pidfd_open(pid)
+        opened.callback(os.close, descriptor)
+        if _task_of(pid, tenants) == task:
+            signal.pidfd_send_signal(descriptor, signal.SIGKILL)
+
+
+def tell(task: Task, line: str) -> None:
+    """Writes to the task's stderr, through the pipe that Nomad's log collector reads.
+
+    The task can change that folder. So no link is followed, and nothing but a pipe is opened.
+    """
+    if not task.folder:
+        return
+    with suppress(OSError), ExitStack() as opened:
+        opened.callback(os.close, found := os.open(task.folder, os.O_PATH))
+        for name in ("alloc", "logs", f".{task.name}.stderr.fifo"):
+            found = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=found)
+            opened.callback(os.close, found)
+        status = os.fstat(found)
+        if stat.S_ISFIFO(status.st_mode) and status.st_nlink == 1:
+            pipe = os.open(f"/proc/self/fd/{found}", os.O_WRONLY | os.O_NONBLOCK)
+            opened.callback(os.close, pipe)
+            os.write(pipe, f"{line}\n".encode())
+
+
+def _task_of(pid: int, tenants: Tenants) -> Task | None:
+    return tenants.task_in(cgroup_of(Path(f"/proc/{pid}/cgroup").read_text(errors="replace")))

@@ -1,0 +1,179 @@
+"""Holds each allocation to the GPU memory that it reserved."""
+
+import logging
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection
+
+from nomad_gpu.access import files
+from nomad_gpu.gpu import shares
+from nomad_gpu.gpu.devices import Device
+from nomad_gpu.gpu.holds import Holder
+from nomad_gpu.gpu.records import MIB, Process
+from nomad_gpu.gpu.shares import Account, Overrun, Patience, Share, Use
+from nomad_gpu.gpu.tenants import Tenants
+from nomad_gpu.node import processes
+from nomad_gpu.node.node import Node
+
+_IDLE_SECONDS = 10.0  # between looks at a card that nobody holds
+_FRESH_SECONDS = 2.5  # no older figure ends a process
+
+log = logging.getLogger(__name__)
+
+
+class _Card:
+    def __init__(self) -> None:
+        self.read_at: float | None = None
+        self.patience = Patience()
+        self.overruns: tuple[Overrun, ...] = ()
+        self.ended: set[int] = set()  # the driver lists them until it has freed their memory
+        self.known: dict[int, Use | None] = {}  # saves reading /proc, but no kill goes by it
+
+
+class Warden:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._cards = defaultdict[str, _Card](_Card)
+        self._obstacle = processes.obstacle()
+        self._holds: object = None
+        self._reserved: dict[str, Counter[Holder]] = {}
+        self._tenants = Tenants()
+
+    async def run(self) -> None:
+        node = self._node
+        await node.discovered.wait()
+        while True:
+            groups = [group for group in node.state.groups if group.in_units]
+            if groups or node.accounts:
+                self._follow_holders()
+                cards = ((one, len(group.ids(one))) for group in groups for one in group.devices)
+                node.accounts = {card.uuid: self._look(card, size) for card, size in cards}
+            await (node.sampled if groups else node.changed).wait()
+
+    def _follow_holders(self) -> None:
+        node, holds = self._node, self._node.state.ledger.holds
+        tenants = node.holders.file.tenants if node.holders.file and holds else Tenants()
+        if holds is not self._holds or tenants != self._tenants:
+            self._holds, self._reserved, self._tenants = (
+                holds,
+                shares.reserved(holds or ()),
+                tenants,
+            )
+            for card in self._cards.values():
+                card.known.clear()
+        plan, watched = node.supervisor.plan, frozenset(self._reserved)
+        if plan.watched != watched or not plan.process_period:
+            node.supervisor.replan(watched=watched, process_period=_IDLE_SECONDS)
+        problem = node.holders.unknown or self._obstacle
+        if problem and problem != node.limits_problem:
+            log.warning("no task is held to its share of GPU memory: %s", problem)
+        node.limits_problem = problem
+
+    def _look(self, device: Device, units: int) -> Account:
+        state, card, now = self._node.state, self._cards[device.uuid], time.monotonic()
+        reserved = self._reserved.get(device.uuid, Counter[Holder]())
+        card.overruns = shares.still_told(card.overruns, reserved, time.time())
+        running, read_at = state.processes(device, now), state.processes_read_at(device)
+        # With holders unknown every task would pass for an outsider, as in another namespace.
+        if running is None or self._holds is None or self._obstacle == processes.OTHER_PIDS:
+            card.patience = Patience()
+            unmeasured = tuple(Share(*its) for its in reserved.items())
+            hidden = running is None and read_at is not None and now - read_at < _FRESH_SECONDS
+            return Account(units, unmeasured, card.overruns, measured=not hidden)
+        uses = self._apportion(card, running, reserved)
+        if read_at != card.read_at and read_at and now - read_at < _FRESH_SECONDS:
+            card.read_at = read_at
+            self._judge(device, running, uses, read_at)
+        measured = all(process.memory_bytes is not None for process in running)
+        used = {key: shares.total(its) if measured else None for key, its in uses.items()}
+        found = (Share(holder, size, used[holder.alloc_id]) for holder, size in reserved.items())
+        return Account(units, tuple(found), card.overruns, used[None], measured)
+
+    def _apportion(
+        self, card: _Card, running: Collection[Process], holders: Collection[Holder]
+    ) -> dict[str | None, list[Use]]:
+        card.ended.intersection_update(process.pid for process in running)
+        living = {process.pid: process for process in running if process.pid not in card.ended}
+        card.known = {
+            pid: card.known[pid] if pid in card.known else processes.identify(one, self._tenants)
+            for pid, one in living.items()
+        }
+        uses = [use._replace(process=living[pid]) for pid, use in card.known.items() if use]
+        return shares.apportion(uses, (holder.alloc_id for holder in holders))
+
+    def _judge(
+        self,
+        device: Device,
+        running: Collection[Process],
+        uses: dict[str | None, list[Use]],
+        read_at: float,
+    ) -> None:
+        card, reserved = (
+            self._cards[device.uuid],
+            self._reserved.get(device.uuid, Counter[Holder]()),
+        )
+        holders = {holder.alloc_id: holder for holder in reserved}
+        limits = {None: 0} | {holder.alloc_id: size for holder, size in reserved.items()}
+        over = [key for key, its in uses.items() if shares.total(its) > limits[key]]
+        if not (lasting := card.patience.look(over, read_at)):
+            return
+        card.known.clear()
+        afresh = self._apportion(card, running, reserved)
+        for key in (key for key in lasting if shares.total(afresh[key]) > limits[key]):
+            if key is None:
+                card.patience.told(key)
+                pids = " ".join(str(use.process.pid) for use in afresh[key])
+                details = {"gpu": device.uuid, "used_mib": shares.total(afresh[key]) // MIB}
+                log.warning(
+                    "processes with no share take GPU memory", extra=details | {"pids": pids}
+                )
+            else:
+                self._overrun(device, holders[key], limits[key], afresh[key])
+
+    def _overrun(self, device: Device, holder: Holder, limit: int, uses: list[Use]) -> None:
+        card, used = self._cards[device.uuid], shares.total(uses)
+        spared = shares.doubt(holder, uses, self._node.state.ledger.holds or (), self._tenants)
+        if self._node.settings.memory_overrun == "warn":
+            spared = 'memory_overrun is "warn"'
+        elif self._obstacle:
+            spared = self._obstacle.what
+        # First, while the task still keeps the pipe open.
+        for task in {use.task for use in uses if use.task}:
+            processes.tell(task, _notice(device, limit, used, spared))
+        spared = spared or self._end(card, uses)
+        (card.patience.told if spared else card.patience.start_over)(holder.alloc_id)
+        overrun = Overrun(holder, limit, used, time.time(), spared)
+        card.overruns = shares.remember(card.overruns, overrun)
+        log.warning(
+            "an allocation is over its share of GPU memory, "
+            + (f"and runs on: {spared}" if spared else "so its GPU processes are ended"),
+            extra={
+                "gpu": device.uuid,
+                "alloc_id": holder.alloc_id,
+                "namespace": holder.namespace,
+                "job_id": holder.job_id,
+                "reserved_mib": limit // MIB,
+                "used_mib": used // MIB,
+                "pids": " ".join(str(use.process.pid) for use in uses),
+            },
+        )
+
+    def _end(self, card: _Card, uses: list[Use]) -> str | None:
+        """Gives what went wrong."""
+        problem = None
+        for use in uses:
+            try:
+                if use.task:
+                    processes.end(use.process.pid, use.task, self._tenants)
+                card.ended.add(use.process.pid)
+            except OSError as error:
+                problem = f"process {use.process.pid} cannot be signalled ({files.explain(error)})"
+        return problem
+
+
+def _notice(device: Device, limit: int, used: int, spared: str | None) -> str:
+    outcome = "Its neighbours may run short" if spared else "Its GPU processes are being killed"
+    return (
+        f"nomad-gpu: this allocation uses {used // MIB} MiB of {device.uuid}, but reserved "
+        f'{limit // MIB} MiB. {outcome}. Use less, or raise count in device "nvidia/gpu-memory".'
+    )
