@@ -26,10 +26,11 @@ nix-eval: ## Evaluate the whole flake against the nixpkgs tree that NIXPKGS name
 fast: lint ## Run the checks and the tests that take no time
 	$(BIN)/pytest tests/unit
 
-bench: .venv/.tools ## Measure the plugin, holders, placement and, as root, the guard
+bench: .venv/.tools ## Measure the plugin, holders, placement, units of memory and, as root, the guard
 	$(BIN)/python -m ci.bench.plugin $(ARGS)
 	$(BIN)/python -m ci.bench.holders
 	$(BIN)/python -m ci.bench.placement
+	$(BIN)/python -m ci.bench.memory
 	@if [ "$$(id -u)" = 0 ]; then $(BIN)/python -m ci.bench.guard; fi
 
 soak: .venv/.tools ## Fifteen minutes of jobs, faults, changes and kills under a real agent

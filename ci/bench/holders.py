@@ -5,7 +5,7 @@ import re
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from ci.bench.plugin import show
 from nomad_gpu.node import bolt, client
 from nomad_gpu.sim import nomad_binary, profile
 from nomad_gpu.sim.agent import Agent
+from nomad_gpu.sim.agent_config import free_ports
 from nomad_gpu.sim.machine import Machine
 from nomad_gpu.sim.sandbox import Sandbox
 from tests.support import jobs, metrics
@@ -27,22 +28,22 @@ _MILLISECONDS = {"µs": 0.001, "ms": 1, "s": 1000}
 
 
 @contextmanager
-def running() -> Iterator[tuple[Agent, str]]:
-    """An agent with 128 replicas of eight H100s, and its plugin's metrics address."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Sandbox(
-            Machine.create(Path(folder, "machine"), profile.load("hgx-h100-8")), network=True
-        ) as sandbox,
-        Agent(nomad_binary.find(), Path(folder), sandbox, dev=False) as agent,
-    ):
-        address = metrics.free_address(sandbox)
-        # Guarded, each Reserve waits for the disk. The trace has its duration, as Nomad sees it.
-        agent.add_plugin({"replicas": 16, "access": "guarded", "metrics_address": address})
-        (agent.config_dir / "trace.hcl").write_text('log_level = "trace"')
-        agent.start()
-        agent.wait_for(agent.device_groups, "GPUs")
-        yield agent, address
+def agent_on_h100s(
+    settings: Mapping[str, object], *, log_level: str = "info", **each_gpu: int
+) -> Iterator[Agent]:
+    with tempfile.TemporaryDirectory() as folder:
+        machine = Machine.create(Path(folder, "machine"), profile.load("hgx-h100-8"))
+        for gpu in range(8):
+            machine.set(gpu, **each_gpu)
+        with (
+            Sandbox(machine, network=True) as sandbox,
+            Agent(nomad_binary.find(), Path(folder), sandbox, dev=False) as agent,
+        ):
+            agent.add_plugin(settings)
+            (agent.config_dir / "log.hcl").write_text(f'log_level = "{log_level}"')
+            agent.start()
+            agent.wait_for(agent.device_groups, "GPUs")
+            yield agent
 
 
 def plugin_pid(agent: Agent) -> int:
@@ -124,7 +125,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=60, help="of each CPU measurement")
     seconds = parser.parse_args().seconds
-    with running() as (agent, address):
+    address = f"127.0.0.1:{free_ports()['http']}"
+    # Guarded, each Reserve waits for the disk. The trace has its duration, as Nomad sees it.
+    settings = {"replicas": 16, "access": "guarded", "metrics_address": address}
+    with agent_on_h100s(settings, log_level="trace") as agent:
         cost(agent, seconds)
         notice(agent, address)
 

@@ -88,14 +88,14 @@ class Node:
     def driver_is_loaded(self):
         return self.host.file(f"/sys/module/{self.modules[-1]}").exists
 
-    def start_job(self, driver, script, *, gpu=True, **config):
+    def start_job(self, driver, script, *, gpu=True, device="nvidia/gpu", **config):
         """Submits a shell script for this node, and returns the job's name."""
         status = self.wait_for_gpus()
         name = f"nomad-gpu-test-{uuid.uuid4().hex[:8]}"
         config |= {"command": "/bin/sh", "args": ["-c", script]}
         if driver == "docker":
             config |= {"image": self.options.image, "network_mode": "none"}
-        devices = [{"Name": "nvidia/gpu", "Count": 1}] if gpu else []
+        devices = [{"Name": device, "Count": 1}] if gpu else []
         resources = {"CPU": 100, "MemoryMB": 128, "Devices": devices}
         group = {
             "Name": "main",

@@ -125,6 +125,25 @@ def test_root_agent(guest):
     check_that_list_names_the_allocation(guest, "raw_exec")
 
 
+def test_overruns_are_ended_on_cgroup_v2(guest):
+    switch_to(guest, dropPrivileges=False, guarded=True, settings={"memory_gpu_ids": ["all"]})
+    node = node_of(guest)
+    for driver, seconds in (("docker", 981), ("raw_exec", 982), ("raw_exec", 983)):
+        node.start_job(driver, f"exec sleep {seconds}", device="nvidia/gpu-memory")
+
+    def sleepers():
+        lines = guest.run("pgrep -a -x -f 'sleep 98.' || true").splitlines()
+        return {int(seconds): int(pid) for pid, _, seconds in map(str.split, lines)}
+
+    pids = node.until(lambda: len(found := sleepers()) == 3 and found, "the tasks")
+    using = [{"pid": pid, "memory_mib": 1024 + (seconds < 983)} for seconds, pid in pids.items()]
+    install.on_machine(guest, f"set(0, processes={using})")
+    node.until(lambda: list(sleepers()) == [983], "two of them to be ended")
+    install.on_machine(guest, "set(0, processes=[])")
+    node.clean_up()
+    node.until(lambda: not sleepers(), "the last to end")
+
+
 def test_disabled(guest):
     switch_to(guest, dropPrivileges=True, guarded=False, settings={"enabled": False})
     host_suite(guest, "--state=disabled")
