@@ -135,6 +135,8 @@ def test_in_doubt_it_only_warns(new_node, cleanup):
     }
     assert all(words[allocation] in why for allocation, why in node.overruns.items())
     holds(lambda: all(map(alive, [peak, client, mixed, modest, intruder, stranger])), 3)
+    node.use(client, 2048)  # the doubt ends, and the overrun does not
+    until(lambda: not alive(client), 5)
     assert set(exported(node, "memory_overruns_total").values()) == {0, 1}
 
 

@@ -142,10 +142,9 @@ def test_a_peak_is_forgiven_and_a_lasting_overrun_is_told_once():
     patience = Patience()
     looks = [patience.look(over, now) for now, over in enumerate(["a", "a", "", "a", "a", "a"])]
     assert looks == [[], [], [], [], [], ["a"]]
-    patience.told("a")
-    assert [patience.look(over, now) for now, over in enumerate(["a", "", "a", "a", "a"], 6)][
-        ::4
-    ] == [[], ["a"]]
+    patience.told["a"] = "spared"
+    assert (patience.look("a", 6), patience.told) == (["a"], {"a": "spared"})
+    assert (patience.look("", 7), patience.told) == ([], {})
 
 
 def test_a_process_that_is_not_the_tasks_is_never_signalled():

@@ -95,10 +95,11 @@ def doubt(
     return None
 
 
-def remember(earlier: Collection[Overrun], new: Overrun) -> tuple[Overrun, ...]:
-    count = 1 + sum(one.count for one in earlier if one.holder == new.holder)
+def remember(earlier: Collection[Overrun], new: Overrun, *, again: bool) -> tuple[Overrun, ...]:
+    """One that is told `again`, with another outcome, is still one."""
+    count = (not again) + sum(one.count for one in earlier if one.holder == new.holder)
     others = [one for one in earlier if one.holder != new.holder]
-    return (*others, replace(new, count=count))[-MOST_REMEMBERED:]
+    return (*others, replace(new, count=max(count, 1)))[-MOST_REMEMBERED:]
 
 
 def still_told(
@@ -112,19 +113,15 @@ class Patience:
     """Tells what has lasted from what has not."""
 
     def __init__(self) -> None:
-        self._since: dict[str | None, float] = {}
-        self._told: set[str | None] = set()
+        self.since: dict[str | None, float] = {}
+        self.told: dict[str | None, str] = {}  # what was said of each, until it is back within
 
     def look(self, over: Collection[str | None], now: float) -> list[str | None]:
-        """Those that have been over at every look for long enough, and are not yet dealt with."""
-        self._since = {one: self._since.get(one, now) for one in over}
-        self._told.intersection_update(over)
-        lasting = (one for one, since in self._since.items() if now - since >= GRACE_SECONDS)
-        return [one for one in lasting if one not in self._told]
-
-    def told(self, one: str | None) -> None:
-        """Once is enough, until it has been within its share again."""
-        self._told.add(one)
+        """Those that have been over at every look for long enough."""
+        self.since = {one: self.since.get(one, now) for one in over}
+        self.told = {one: said for one, said in self.told.items() if one in over}
+        return [one for one, since in self.since.items() if now - since >= GRACE_SECONDS]
 
     def start_over(self, one: str | None) -> None:
-        self._since.pop(one, None)
+        self.since.pop(one, None)
+        self.told.pop(one, None)

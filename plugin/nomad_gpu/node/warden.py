@@ -5,7 +5,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-from nomad_gpu.access import files
 from nomad_gpu.gpu import shares
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.holds import Holder
@@ -17,6 +16,7 @@ from nomad_gpu.node.node import Node
 
 _IDLE_SECONDS = 10.0  # between looks at a card that nobody holds
 _FRESH_SECONDS = 2.5  # no older figure ends a process
+_REFUSED = "the kernel refused the signal"
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +48,10 @@ class Warden:
                 self._follow_holders()
                 cards = ((one, len(group.ids(one))) for group in groups for one in group.devices)
                 node.accounts = {card.uuid: self._look(card, size) for card, size in cards}
+                for gone in self._cards.keys() - node.accounts.keys():
+                    del self._cards[gone]
+            if any(any(card.patience.since) for card in self._cards.values()):
+                await node.read_holders()  # its container may be too new for the last read
             await (node.sampled if groups else node.changed).wait()
 
     def _follow_holders(self) -> None:
@@ -115,13 +119,17 @@ class Warden:
         holders = {holder.alloc_id: holder for holder in reserved}
         limits = {None: 0} | {holder.alloc_id: size for holder, size in reserved.items()}
         over = [key for key, its in uses.items() if shares.total(its) > limits[key]]
-        if not (lasting := card.patience.look(over, read_at)):
+        # A doubt may end, so an allocation that was spared is judged again at every look.
+        lasting = [
+            key for key in card.patience.look(over, read_at) if key or key not in card.patience.told
+        ]
+        if not lasting:
             return
         card.known.clear()
         afresh = self._apportion(card, running, reserved)
         for key in (key for key in lasting if shares.total(afresh[key]) > limits[key]):
             if key is None:
-                card.patience.told(key)
+                card.patience.told[key] = "outsiders"
                 pids = " ".join(str(use.process.pid) for use in afresh[key])
                 details = {"gpu": device.uuid, "used_mib": shares.total(afresh[key]) // MIB}
                 log.warning(
@@ -137,13 +145,19 @@ class Warden:
             spared = 'memory_overrun is "warn"'
         elif self._obstacle:
             spared = self._obstacle.what
+        earlier = card.patience.told.get(holder.alloc_id)
+        if earlier and (spared or earlier == _REFUSED):
+            return
         # First, while the task still keeps the pipe open.
         for task in {use.task for use in uses if use.task}:
             processes.tell(task, _notice(device, limit, used, spared))
         spared = spared or self._end(card, uses)
-        (card.patience.told if spared else card.patience.start_over)(holder.alloc_id)
+        if spared:
+            card.patience.told[holder.alloc_id] = spared
+        else:
+            card.patience.start_over(holder.alloc_id)
         overrun = Overrun(holder, limit, used, time.time(), spared)
-        card.overruns = shares.remember(card.overruns, overrun)
+        card.overruns = shares.remember(card.overruns, overrun, again=bool(earlier))
         log.warning(
             "an allocation is over its share of GPU memory, "
             + (f"and runs on: {spared}" if spared else "so its GPU processes are ended"),
@@ -167,7 +181,8 @@ class Warden:
                     processes.end(use.process.pid, use.task, self._tenants)
                 card.ended.add(use.process.pid)
             except OSError as error:
-                problem = f"process {use.process.pid} cannot be signalled ({files.explain(error)})"
+                log.error("cannot signal", extra={"pid": use.process.pid, "error": str(error)})
+                problem = _REFUSED
         return problem
 
 
