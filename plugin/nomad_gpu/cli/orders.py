@@ -17,3 +17,17 @@ def give(state_dir: Path, order: Request) -> Reply:
             file=sys.stderr,
         )
     return reply
+
+
+def show(reply: Reply) -> bool:
+    """Prints the devices that an order concerned, and says whether all of them are healthy."""
+    chosen = [device for device in reply.status.devices if device.uuid in reply.uuids]
+    for device in chosen:
+        print(
+            device.uuid, "is healthy" if device.healthy else f"is still unhealthy: {device.reason}"
+        )
+        for why in device.degraded:
+            print("  degraded:", why)
+        for holder in device.holders or ():
+            print(" ", holder.describe())
+    return all(device.healthy for device in chosen)

@@ -11,15 +11,17 @@ import argparse
 import re
 
 from nomad_gpu.cli import options, orders
-from nomad_gpu.gpu import selectors
-from nomad_gpu.gpu.ids import uuid_of
 from nomad_gpu.node.client import Forget, ResetHealth
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group(required=True)
     which.add_argument(
-        "gpu", nargs="?", type=_selector, metavar="GPU", help="UUID, UUID prefix or PCI address"
+        "gpu",
+        nargs="?",
+        type=options.selector,
+        metavar="GPU",
+        help="UUID, UUID prefix or PCI address",
     )
     which.add_argument("--all", action="store_true", help="every GPU")
     which.add_argument(
@@ -34,16 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Allocation {arguments.forget} no longer holds a GPU.")
         return 0
     reply = orders.give(arguments.state_dir, ResetHealth(arguments.gpu))
-    chosen = [device for device in reply.status.devices if device.uuid in reply.uuids]
-    for device in chosen:
-        print(
-            device.uuid, "is healthy" if device.healthy else f"is still unhealthy: {device.reason}"
-        )
-        for why in device.degraded:
-            print("  degraded:", why)
-        for holder in device.holders or ():
-            print(" ", holder.describe())
-    return 0 if all(device.healthy for device in chosen) else 1
+    return 0 if orders.show(reply) else 1
 
 
 def _allocation(text: str) -> str:
@@ -51,12 +44,4 @@ def _allocation(text: str) -> str:
         return text.lower()
     raise argparse.ArgumentTypeError(
         f"{text!r} is no allocation ID; give its first eight characters or more, such as 3b3a9581"
-    )
-
-
-def _selector(text: str) -> str:
-    if selector := selectors.parse(uuid_of(text)):  # a replica's ID will do
-        return selector
-    raise argparse.ArgumentTypeError(
-        f"{text!r} is no UUID, UUID prefix or PCI address; a correct example: GPU-fef8089b"
     )

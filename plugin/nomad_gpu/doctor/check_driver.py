@@ -173,6 +173,8 @@ def _reasons(status: Status) -> Iterator[Finding]:
         message, fix = f"{', '.join(names)}: {reason.what}", sentence(reason.remedy)
         if reason.degrades:
             yield warning("gpu-degraded", message, fix)
+        elif reason.code == reasons.CORDONED.code:
+            yield warning("gpu-cordoned", message, fix)
         elif reason.code in OF_FORM:
             yield warning("gpu-changing", message, fix)
         else:

@@ -130,11 +130,14 @@ def _devices(node: Node, nvml: Nvml, broken_before: bool) -> Finding:
         return passed(message)
     changing = {d.uuid for d in status.devices if _is_changing(d)} if status else set()
     if shown - healthy <= changing:
-        return warning("gpus-changing", message, "The others return by themselves.")
+        return warning(
+            "gpus-changing", message, "The others are cordoned, or return by themselves."
+        )
     reason = next(why for why in node.devices.values() if why)
     fix = "Mend the failures above." if broken_before else f"Its plugin says: {reason}"
     return failure("gpus-unschedulable", message, fix)
 
 
 def _is_changing(device: DeviceStatus) -> bool:
-    return bool(device.reasons) and all(why.code in reasons.OF_FORM for why in device.reasons)
+    meant = reasons.OF_FORM | {reasons.CORDONED.code}
+    return bool(device.reasons) and all(why.code in meant for why in device.reasons)

@@ -271,6 +271,7 @@ WORKERS_STUCK = _row("workers-stuck", "NVML workers are stuck in the kernel", "r
 # The plugin holds back.
 DISABLED = _row("disabled", "the plugin is disabled", "set enabled = true in its config block")
 RELEASED = _row("released", "the driver was released by an operator", "run `nomad-gpu resume`")
+CORDONED = _row("cordoned", "an operator cordoned the GPU ({reason})", "run `nomad-gpu uncordon`")
 ALL_IGNORED = _row("all-ignored", "every GPU is in ignored_gpu_ids", "take out those for Nomad")
 NOT_READ = _row(
     "not-read", "the device has not been read lately", "if this lasts, see the agent's log"
@@ -289,5 +290,5 @@ GRANTS_UNSAVED = _row(
 # To serve in spite of one of these could book a card twice, or defy the operator.
 NEVER_IGNORED = OF_FORM | {
     *(row.code for row in (REGROUPED, SLOTS_UNKNOWN, STILL_HELD, GONE, GRANTS_UNSAVED)),
-    *(row.code for row in (DISABLED, RELEASED, ALL_IGNORED)),
+    *(row.code for row in (DISABLED, RELEASED, CORDONED, ALL_IGNORED)),
 }

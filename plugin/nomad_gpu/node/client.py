@@ -36,7 +36,16 @@ class Forget(Command, tag="forget", frozen=True):
     allocation: Annotated[str, Meta(min_length=1)]  # its ID, or the start of that
 
 
-Request = GetStatus | ReleaseDriver | Resume | ResetHealth | Forget
+class Cordon(Command, tag="cordon", frozen=True):
+    gpu: str
+    reason: str
+
+
+class Uncordon(Command, tag="uncordon", frozen=True):
+    gpu: str
+
+
+Request = GetStatus | ReleaseDriver | Resume | ResetHealth | Forget | Cordon | Uncordon
 
 
 class Reply(Struct, frozen=True):

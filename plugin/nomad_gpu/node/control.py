@@ -12,8 +12,9 @@ from pathlib import Path
 import msgspec
 
 from nomad_gpu.errors import Error
-from nomad_gpu.node import location
+from nomad_gpu.node import cordoning, location
 from nomad_gpu.node.client import (
+    Cordon,
     Forget,
     GetStatus,
     ReleaseDriver,
@@ -21,6 +22,7 @@ from nomad_gpu.node.client import (
     Request,
     ResetHealth,
     Resume,
+    Uncordon,
 )
 from nomad_gpu.node.node import Node
 from nomad_gpu.node.report import status
@@ -104,5 +106,9 @@ async def _obey(node: Node, request: Request) -> Reply:
             uuids = tuple(device.uuid for device in node.reset_health(gpu))
         case Forget(allocation):
             node.dismiss(allocation)
+        case Cordon(gpu, reason):
+            uuids = cordoning.cordon(node, gpu, reason)
+        case Uncordon(gpu):
+            uuids = cordoning.uncordon(node, gpu)
     stored = bool(node.store and await node.store.flush())
     return Reply(status(node), stored=stored, uuids=uuids)

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from nomad_gpu.errors import Error
 from nomad_gpu.gpu import census, devices, groups, inventory, islands, nvlinks, reasons, units
+from nomad_gpu.gpu.cordons import Cordon
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.groups import Group, Layout
 from nomad_gpu.gpu.health import Health, History, Overrides
@@ -41,6 +42,7 @@ class State:
         self.offering, self.ledger = offering, offering.ledger
         self.obstacle: Reason | None = None  # why no GPU can be read
         self.withheld: Reason | None = None  # why no GPU can be reserved, however well it is
+        self.cordons: dict[str, Cordon] = {}  # by UUID. Replaced whole, as it is stored
         self.scanned = False
         self.lacks_uvm = False
         self.unidentified: dict[int, Reason] = {}  # GPUs that never gave a UUID, by index

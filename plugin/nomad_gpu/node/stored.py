@@ -1,5 +1,6 @@
 """Which parts of the node's state are stored, under what name, and what a reboot leaves of them."""
 
+from nomad_gpu.gpu.cordons import Cordon
 from nomad_gpu.gpu.health import History
 from nomad_gpu.gpu.inventory import Inventory, after_reboot
 from nomad_gpu.gpu.ledger import Book, with_format_1
@@ -25,6 +26,7 @@ def load(store: Store, settings: Settings, now: float) -> State:
     slots = store.load("slots", SlotBook, SlotBook(), lambda kept: kept)
     state = State(settings, known, faults, Offering(book, slots, settings.ignored_gpu_ids), now)
     state.kernel_log_position = store.load("kernel-log", int, -1)
+    state.cordons = store.load("cordons", dict[str, Cordon], {}, lambda kept: kept)
     return state
 
 
@@ -33,5 +35,6 @@ def save(store: Store, state: State) -> None:
     store.save("faults", state.hearing.histories)
     store.save("kernel-log", state.kernel_log_position)  # after the faults, to lose none
     store.save("ledger", state.ledger.book)
+    store.save("cordons", state.cordons)
     store.save("slots", state.offering.slots.book)
     store.save("reserved", {})  # the ledger has taken it in, and is written first

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from nomad_gpu.errors import Error
-from nomad_gpu.gpu import reasons, selectors, units
+from nomad_gpu.gpu import cordons, reasons, selectors, units
 from nomad_gpu.gpu.conditions import EXCLUSIVE_MODE
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.holds import mention
@@ -20,7 +20,8 @@ def judge(state: State) -> tuple[Verdicts, Verdicts]:
     """The reasons that withdraw each device, and those that only degrade it."""
     parts: tuple[Verdicts, Verdicts] = {}, {}
     for device in (device for group in state.groups for device in group.devices):
-        for why in _against(state, device, state.ledger.against(device.uuid)):
+        booking = (*state.ledger.against(device.uuid), *cordons.against(state.cordons, device))
+        for why in _against(state, device, booking):
             parts[why.degrades][device.uuid] = (*parts[why.degrades].get(device.uuid, ()), why)
     return parts
 
@@ -37,7 +38,10 @@ def hindrances(state: State, device_ids: Collection[str]) -> Verdicts:
         device = state.offers[one]
         booking = state.ledger.against(device.uuid)
         booking = tuple(why for why in booking if why.code not in _FOR_PLACEMENT)
-        if rivals := state.ledger.rivals(lasting_id(one, device.uuid)):
+        own = lasting_id(one, device.uuid)
+        asking = [hold.holder.alloc_id for hold in state.ledger.holds or () if hold.id == own]
+        booking += cordons.against(state.cordons, device, asking)
+        if rivals := state.ledger.rivals(own):
             booking += (reasons.STILL_HELD.about(holder=mention(rivals)),)
         if why := tuple(one for one in _against(state, device, booking) if not one.degrades):
             found[device.uuid] = why
