@@ -5,5 +5,6 @@
     ./driver.nix
     ./containers.nix
     ./diagnostics.nix
+    ./rescue.nix
   ];
 }

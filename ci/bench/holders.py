@@ -29,7 +29,7 @@ _MILLISECONDS = {"µs": 0.001, "ms": 1, "s": 1000}
 
 @contextmanager
 def agent_on_h100s(
-    settings: Mapping[str, object], *, log_level: str = "info", **each_gpu: int
+    settings: Mapping[str, object], *, config: str = "", **each_gpu: int
 ) -> Iterator[Agent]:
     with tempfile.TemporaryDirectory() as folder:
         machine = Machine.create(Path(folder, "machine"), profile.load("hgx-h100-8"))
@@ -40,7 +40,7 @@ def agent_on_h100s(
             Agent(nomad_binary.find(), Path(folder), sandbox, dev=False) as agent,
         ):
             agent.add_plugin(settings)
-            (agent.config_dir / "log.hcl").write_text(f'log_level = "{log_level}"')
+            (agent.config_dir / "more.hcl").write_text(config)
             agent.start()
             agent.wait_for(agent.device_groups, "GPUs")
             yield agent
@@ -128,7 +128,7 @@ def main() -> None:
     address = f"127.0.0.1:{free_ports()['http']}"
     # Guarded, each Reserve waits for the disk. The trace has its duration, as Nomad sees it.
     settings = {"replicas": 16, "access": "guarded", "metrics_address": address}
-    with agent_on_h100s(settings, log_level="trace") as agent:
+    with agent_on_h100s(settings, config='log_level = "trace"') as agent:
         cost(agent, seconds)
         notice(agent, address)
 

@@ -8,13 +8,14 @@ import socket
 import ssl
 from collections.abc import Mapping
 from contextlib import closing
+from email.message import Message
 from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from nomad_gpu.errors import Error
 
-_LONGEST_ANSWER = 2**25
+_LONGEST_ANSWER = 2**27
 
 
 class DeniedError(Error):
@@ -23,6 +24,12 @@ class DeniedError(Error):
 
 class TlsError(Error):
     """The two sides disagree about TLS, or about each other's certificates."""
+
+
+class StatusError(Error):
+    def __init__(self, status: int) -> None:
+        super().__init__(f"it answers with HTTP status {status}")
+        self.status = status
 
 
 class Api:
@@ -39,12 +46,19 @@ class Api:
 
     def get(self, path: str) -> Any:
         try:
+            return json.loads(self.request("GET", path)[0])
+        except ValueError:
+            raise Error("the answer is not JSON") from None
+
+    def request(self, method: str, path: str) -> tuple[bytes, Message]:
+        """The body and headers of a success."""
+        try:
             url = urlsplit(self._address)
             with closing(self._connect(url)) as connection:
                 host = "localhost" if url.scheme == "unix" else url.netloc.rpartition("@")[2]
                 client = http.client.HTTPConnection(host)
                 client.sock = connection
-                client.request("GET", path, headers=self._headers(url))
+                client.request(method, path, headers=self._headers(url))
                 response = client.getresponse()
                 body = response.read(_LONGEST_ANSWER)
         except ssl.SSLError as error:
@@ -60,7 +74,8 @@ class Api:
             raise Error("the answer is not HTTP") from None
         except ValueError:  # its text may quote the address or the token
             raise Error("the address or the token is malformed") from None
-        return _decode(response.status, body)
+        _check(response.status, body)
+        return body, response.headers
 
     def _connect(self, url: SplitResult) -> socket.socket:
         if url.scheme == "unix":
@@ -117,15 +132,13 @@ class Api:
         return headers
 
 
-def _decode(status: int, body: bytes) -> Any:
+def _check(status: int, body: bytes) -> None:
     # Older agents answer an unknown token with status 500.
     if status in (401, 403) or (status == 500 and b"ACL token" in body):
         raise DeniedError("permission denied")
     if status == 400 and b"HTTPS" in body:
         raise TlsError("it speaks HTTPS")
     if status != 200:
-        raise Error(f"it answers with HTTP status {status}")
-    try:
-        return json.loads(body)
-    except ValueError:
-        raise Error("the answer is not JSON") from None
+        raise StatusError(status)
+    if len(body) == _LONGEST_ANSWER:
+        raise Error(f"the answer is over {_LONGEST_ANSWER // 2**20} MiB")

@@ -24,6 +24,11 @@ COMMANDS = {
     "release": "withdraw the GPUs and close the driver",
     "resume": "undo a release",
     "reset-health": "return a mended GPU to service",
+    "cordon": "take one GPU out of service",
+    "uncordon": "undo a cordon",
+    "status": "show the cluster's GPUs, their holders and the jobs that wait",
+    "why": "say why a job gets no GPU",
+    "rescue": "keep moving allocations off failed GPUs",
 }
 _MODULES = {"list": "list_gpus"}  # where the name would hide a builtin
 

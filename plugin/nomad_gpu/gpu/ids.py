@@ -6,6 +6,8 @@ The guard loads this, so it imports nothing.
 _REPLICA = "::"
 _SLOT = "slot-"
 
+SLOT_STAT = "GPU UUID"  # in a slot's stats, it names the GPU
+
 
 def device_ids(uuid: str, replicas: int) -> tuple[str, ...]:
     return (uuid,) if replicas == 1 else numbered_ids(uuid, replicas)
@@ -52,3 +54,13 @@ def behind_slot(uuid: str) -> str:
 def lasting_id(device_id: str, uuid: str) -> str:
     """For this offer of this device, an ID that never comes to mean another."""
     return behind_slot(uuid) if is_slot(device_id) else device_id
+
+
+def about(uuid: str, description: str) -> str:
+    """The health description of a slot begins with its GPU."""
+    return f"{uuid}: {description}"
+
+
+def named_in(description: str) -> str | None:
+    uuid, separator, _ = description.partition(": ")
+    return uuid if separator and " " not in uuid else None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from nomad_gpu.gpu.attributes import Attribute, attributes
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.groups import VENDOR, Group
-from nomad_gpu.gpu.ids import is_slot
+from nomad_gpu.gpu.ids import about, is_slot
 from nomad_gpu.gpu.inventory import Inventory
 from nomad_gpu.gpu.reasons import Reason, codes, join
 from nomad_gpu.nomad.proto import device_pb2 as pb
@@ -30,12 +30,11 @@ def _group(group: Group, known: Inventory, reasons: _Reasons) -> pb.DeviceGroup:
 
 def _device(device_id: str, device: Device, why: tuple[Reason, ...] | None) -> pb.DetectedDevice:
     """A healthy slot says nothing of its GPU, so that a change of places costs no message."""
-    slot = is_slot(device_id)
-    subject = f"{device.uuid}: " if slot else ""
+    slot, text = is_slot(device_id), f"{join(why)} [{codes(why)}]" if why else None
     return pb.DetectedDevice(
         id=device_id,
         healthy=not why,
-        health_description=f"{subject}{join(why)} [{codes(why)}]" if why else None,
+        health_description=about(device.uuid, text) if slot and text else text,
         hw_locality=pb.DeviceLocality(pci_bus_id=None if slot else device.gpu.pci_address),
     )
 

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.groups import VENDOR, Group
+from nomad_gpu.gpu.ids import SLOT_STAT
 from nomad_gpu.gpu.measures import MEASURES, Readings
 from nomad_gpu.node.state import State
 from nomad_gpu.nomad.proto import device_pb2 as pb
 
 NOT_AVAILABLE = "N/A"
-SLOT_STAT, UNIT_STAT = "GPU UUID", "Reserved"
+UNIT_STAT = "Reserved"
 
 
 class _Row(NamedTuple):

@@ -126,6 +126,26 @@ in
     openFirewall = true;
   });
 
+  "rescue runs with no agent, and with private copies of its keys" =
+    let
+      system = withModule [
+        (nvidia {
+          rescue = {
+            enable = true;
+            credentials.NOMAD_CLIENT_KEY = "/run/key";
+          };
+        })
+      ];
+      has = text: lib.hasInfix text system.systemd.units."nomad-gpu-rescue.service".text;
+    in
+    evaluates system && has "LoadCredential=NOMAD_CLIENT_KEY:/run/key" && has "=%d/NOMAD_CLIENT_KEY";
+  "refuses a token in the store" = refuses "environmentFile" (nvidia {
+    rescue = {
+      enable = true;
+      environment.NOMAD_TOKEN = "secret";
+    };
+  });
+
   "warns without an agent" = warns "services.nomad.enable" { services.nomad.enable = false; };
   "warns without a client" = warns "client.enabled" {
     services.nomad.settings.client.enabled = false;

@@ -1,0 +1,58 @@
+"""Keep running, and move batch and service allocations off GPUs whose fault ruins their work.
+
+It stops each such allocation, and Nomad places a new one. It reaches Nomad as the nomad command
+does. The token needs to read nodes, and read-job and alloc-lifecycle in every namespace.
+
+A job or group opts out with: meta { nomad_gpu_rescue = "false" }
+"""
+
+import argparse
+import json
+import os
+import time
+
+import msgspec
+
+from nomad_gpu.cli import options
+from nomad_gpu.cli.agent_options import printable
+from nomad_gpu.cluster.api import Nomad
+from nomad_gpu.cluster.rescuer import Event, Options, Rescuer
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dry-run", action="store_true", help="only say what would be moved")
+    parser.add_argument(
+        "--once", action="store_true", help="deal with the present faults, and exit"
+    )
+    parser.add_argument(
+        "--rate", type=_count, default=10, metavar="N", help="moves in a minute (default: 10)"
+    )
+    parser.add_argument(
+        "--max-failed",
+        type=_count,
+        metavar="N",
+        help="stand still if more GPUs fail at once (default: a tenth of all, from 2 to 16)",
+    )
+    options.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    def tell(event: Event) -> None:
+        moment = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        line = f"{moment} {printable(event.message)}"
+        if arguments.json:
+            line = json.dumps({"time": moment} | msgspec.to_builtins(event))
+        print(line, flush=True)
+
+    chosen = Options(arguments.rate, arguments.max_failed, arguments.dry_run)
+    rescuer = Rescuer(Nomad(os.environ), chosen, tell)
+    if arguments.once:
+        return 0 if rescuer.once() else 1
+    rescuer.run()
+    return 0
+
+
+def _count(text: str) -> int:
+    if text.isascii() and text.isdecimal() and len(text) < 7 and int(text):
+        return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 999999")

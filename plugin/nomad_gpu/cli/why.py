@@ -1,0 +1,70 @@
+"""Say why a job gets no GPU, and what to change.
+
+It reaches Nomad as `nomad-gpu status` does, and needs the same rights.
+"""
+
+import argparse
+import os
+import sys
+
+import msgspec
+
+from nomad_gpu.cli import options
+from nomad_gpu.cli.agent_options import lines, printable
+from nomad_gpu.cli.status import HIDING
+from nomad_gpu.cluster import explain, fleet
+from nomad_gpu.cluster.api import Nomad
+from nomad_gpu.cluster.explain import Verdict
+from nomad_gpu.cluster.records import Job
+from nomad_gpu.errors import Error
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("job", metavar="JOB", help="its ID")
+    parser.add_argument(
+        "--namespace",
+        "-namespace",
+        default=os.environ.get("NOMAD_NAMESPACE") or "default",
+        help="the job's (default: NOMAD_NAMESPACE, or default)",
+    )
+    options.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    nomad = Nomad(os.environ)
+    if not (arguments.job and (job := nomad.job(arguments.namespace, arguments.job))):
+        raise Error(
+            printable(f'there is no job "{arguments.job}" in namespace "{arguments.namespace}"; ')
+            + "give its whole ID, and --namespace if it is in another"
+        )
+    verdicts = _verdicts(nomad, job)
+    warnings = [] if nomad.sees_every_job() else [HIDING]
+    if arguments.json:
+        listed = [{"task_group": group} | msgspec.to_builtins(one) for group, one in verdicts]
+        options.print_json(
+            {"namespace": job.namespace, "job_id": job.id, "verdicts": listed, "warnings": warnings}
+        )
+    else:
+        for group, verdict in verdicts:
+            device = f", for {verdict.device}" if verdict.device else ""
+            print(printable(f"{job.namespace}/{job.id}, group {group}{device}: {verdict.cause}"))
+            for text in filter(None, (verdict.what, verdict.remedy and f"Fix: {verdict.remedy}")):
+                print(*(f"  {line}" for line in lines(text, 2)), sep="\n")
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    return 0
+
+
+def _verdicts(nomad: Nomad, job: Job) -> list[tuple[str, Verdict]]:
+    nodes = [node for node in nomad.nodes() if node.groups]
+    allocations = list(nomad.allocations())
+    held, failures = fleet.holds(allocations), explain.failures(job, nomad.evaluations(job))
+    own = (one for one in allocations if (one.namespace, one.job_id) == (job.namespace, job.id))
+    placed = {one.task_group for one in own}
+    return [
+        (group.name, verdict)
+        for group in job.task_groups or ()
+        for verdict in explain.task_group(
+            job, group, nodes, held, failures.get(group.name), placed=group.name in placed
+        )
+    ]

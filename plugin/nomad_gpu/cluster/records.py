@@ -1,0 +1,257 @@
+"""What Nomad's API tells. Only these fields are decoded, so no job's secrets are kept."""
+
+import re
+from collections.abc import Iterator
+from datetime import datetime
+
+from msgspec import Struct, field
+
+GroupKey = tuple[str, str, str]  # vendor, type and name
+LIVE = ("pending", "running", "unknown")  # on the client, whatever the servers want of it
+
+
+class _Record(Struct, rename="pascal", gc=False):
+    """Go writes an empty list or map as null."""
+
+
+class Attribute(_Record):
+    whole: int | None = field(name="Int", default=None)
+    fraction: float | None = field(name="Float", default=None)
+    text: str | None = field(name="String", default=None)
+    flag: bool | None = field(name="Bool", default=None)
+    unit: str = ""
+
+    @property
+    def number(self) -> float | None:
+        return self.fraction if self.whole is None else self.whole
+
+    def __str__(self) -> str:
+        if self.flag is not None:
+            return str(self.flag).lower()
+        return f"{self.number} {self.unit}".strip() if self.text is None else self.text
+
+
+class Locality(_Record):
+    pci_bus_id: str = field(name="PciBusID", default="")
+
+
+class Instance(_Record):
+    id: str = field(name="ID")
+    healthy: bool
+    health_description: str = ""
+    locality: Locality | None = None
+
+    @property
+    def codes(self) -> list[str]:
+        """nomad-gpu ends a description with them. Other plugins have none."""
+        found = re.search(r" \[([a-z0-9,-]+)\]\Z", self.health_description)
+        return found[1].split(",") if found and not self.healthy else []
+
+
+class Group(_Record):
+    vendor: str
+    type: str
+    name: str
+    instances: list[Instance] | None = None
+    attributes: dict[str, Attribute] | None = None
+
+    @property
+    def key(self) -> GroupKey:
+        return self.vendor, self.type, self.name
+
+
+class _NodeResources(_Record):
+    devices: list[Group] | None = None
+
+
+class Node(_Record):
+    id: str = field(name="ID")
+    name: str
+    status: str = "ready"
+    scheduling_eligibility: str = "eligible"
+    drain: bool = False
+    datacenter: str = ""
+    node_pool: str = ""
+    node_resources: _NodeResources | None = None
+
+    @property
+    def groups(self) -> list[Group]:
+        return (self.node_resources and self.node_resources.devices) or []
+
+    @property
+    def closed(self) -> str | None:
+        """Why it gets no new work."""
+        if self.status != "ready":
+            return self.status
+        if self.drain:
+            return "draining"
+        return None if self.scheduling_eligibility == "eligible" else "ineligible"
+
+
+class Constraint(_Record):
+    left: str = field(name="LTarget", default="")
+    right: str = field(name="RTarget", default="")
+    operand: str = "="
+
+    def __str__(self) -> str:
+        return f"{self.left} {self.operand} {self.right}".strip()
+
+
+class Request(_Record):
+    """A `device` block."""
+
+    name: str
+    count: int = 1
+    constraints: list[Constraint] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.count} x {self.name}"
+
+
+class _Resources(_Record):
+    devices: list[Request] | None = None
+
+
+class _Task(_Record):
+    resources: _Resources | None = None
+
+
+class _Meta(Struct, frozen=True):
+    nomad_gpu_rescue: str | None = None
+
+
+class _Reschedule(_Record):
+    attempts: int = 0
+    unlimited: bool = False
+
+
+class TaskGroup(_Record):
+    name: str
+    tasks: list[_Task] | None = None
+    meta: _Meta | None = None
+    reschedule_policy: _Reschedule | None = None
+
+    @property
+    def requests(self) -> list[Request]:
+        resources = (task.resources for task in self.tasks or () if task.resources)
+        return [request for its in resources for request in its.devices or ()]
+
+
+class Job(_Record):
+    id: str = field(name="ID")
+    namespace: str = "default"
+    type: str = "service"
+    datacenters: list[str] | None = None
+    node_pool: str = ""
+    meta: _Meta | None = None
+    task_groups: list[TaskGroup] | None = None
+
+
+class _Given(_Record):
+    vendor: str
+    type: str
+    name: str
+    ids: list[str] | None = field(name="DeviceIDs", default=None)
+
+
+class _TaskShare(_Record):
+    devices: list[_Given] | None = None
+
+
+class _Allocated(_Record):
+    tasks: dict[str, _TaskShare] | None = None
+
+
+class _Event(_Record):
+    type: str
+    time: int  # in Unix nanoseconds
+
+
+class TaskState(_Record):
+    state: str
+    started_at: datetime | None = None
+    events: list[_Event] | None = None
+
+    @property
+    def first_started(self) -> float | None:
+        """As far back as is told. A task on a dead GPU may restart over and over."""
+        times = [event.time / 1e9 for event in self.events or () if event.type == "Started"]
+        if self.started_at and self.started_at.year > 1:  # Go's zero
+            times.append(self.started_at.timestamp())
+        return min(times, default=None)
+
+
+class _Transition(_Record):
+    migrate: bool | None = None
+
+
+class Allocation(_Record):
+    id: str = field(name="ID")
+    node_id: str = field(name="NodeID")
+    job_id: str = field(name="JobID")
+    namespace: str = "default"
+    task_group: str = ""
+    client_status: str = "running"
+    desired_status: str = "run"
+    desired_transition: _Transition = field(default_factory=_Transition)
+    modify_time: int = 0
+    allocated_resources: _Allocated | None = None
+    task_states: dict[str, TaskState] | None = None
+    job: Job | None = None  # only in the list of one node's
+
+    @property
+    def devices(self) -> Iterator[tuple[str, GroupKey, str]]:
+        """Each ID, after its task and its group."""
+        tasks = (self.allocated_resources and self.allocated_resources.tasks) or {}
+        for task, share in tasks.items():
+            for given in share.devices or ():
+                key = given.vendor, given.type, given.name
+                yield from ((task, key, one) for one in given.ids or ())
+
+
+class Failure(_Record):
+    """The scheduler's account of a task group that it could not place."""
+
+    coalesced_failures: int = 0
+    constraint_filtered: dict[str, int] | None = None
+    dimension_exhausted: dict[str, int] | None = None
+    quota_exhausted: list[str] | None = None
+
+
+class Evaluation(_Record):
+    id: str = field(name="ID")
+    job_id: str = field(name="JobID")
+    namespace: str = "default"
+    status: str = ""
+    modify_index: int = 0
+    failures: dict[str, Failure] | None = field(name="FailedTGAllocs", default=None)
+
+
+class Stat(_Record):
+    amount: int | None = field(name="IntNumeratorVal", default=None)
+    text: str | None = field(name="StringVal", default=None)
+
+
+class _Stats(_Record):
+    attributes: dict[str, Stat] | None = None
+
+
+class _InstanceStats(_Record):
+    stats: _Stats | None = None
+
+
+class _GroupStats(_Record):
+    instance_stats: dict[str, _InstanceStats | None] | None = None
+
+
+class NodeStats(_Record):
+    device_stats: list[_GroupStats] | None = None
+
+    @property
+    def by_id(self) -> dict[str, dict[str, Stat]]:
+        every = (
+            item
+            for group in self.device_stats or ()
+            for item in (group.instance_stats or {}).items()
+        )
+        return {one: its.stats.attributes or {} for one, its in every if its and its.stats}

@@ -1,0 +1,203 @@
+"""`why`, against a real scheduler."""
+
+import json
+import random
+from collections import Counter
+
+import msgspec
+import pytest
+
+from nomad_gpu.cluster import api, explain, fleet
+from nomad_gpu.cluster.records import Job
+from nomad_gpu.sim import nomad_binary
+from nomad_gpu.sim.spec import Slice
+from tests.support import jobs
+from tests.support.prerequisites import obtain
+from tests.support.processes import cli
+from tests.support.tenants import share
+
+A100 = "NVIDIA A100-PCIE-40GB"
+NAMES = ["nvidia/gpu"] * 6 + [
+    "gpu",
+    "nvidia/gpu-memory",
+    f"nvidia/gpu/{A100}",
+    "nvidia/gpu/NVIDIA L4",
+]
+NAMES += ["nvidia/gpu/A100", "NVIDIA/gpu", "nvidia", "nvidia/gpu/", "/gpu"]
+ORDERS = ["=", "==", "is", "!=", "not", "<", "<=", ">", ">="]
+TEXTS = ["regexp", "set_contains", "set_contains_all", "set_contains_any"]
+VALUES = {
+    "memory": [
+        "16 GiB",
+        "40GiB",
+        "40960 MiB",
+        "23034MiB",
+        "42 GB",
+        "22.5 GiB",
+        "16000",
+        "16G",
+        "1 W",
+    ],
+    "compute_capability": ["8.0", "8", "8.9", "9.0", "7.5", ">= 8.0", "sm_80"],
+    "driver_version": [
+        "580.95.05",
+        "535",
+        ">= 535",
+        "~> 580.95",
+        "~> 570.1",
+        "> 500, < 590",
+        "< 580.95.5",
+    ],
+    "cuda_version": ["13.0", "12.2", ">= 12.2", "= 13", "~> 12", "!= 13.0"],
+    "model": [A100, "A100", "L4$", "(?i)nvidia", f"{A100},NVIDIA L4", "100"],
+    "mig": ["true", "false", "F", "1", "no"],
+    "power": ["250 W", "0.25 kW", "250", "300000 mW"],
+    "pci_bandwidth": ["32768 MB/s", "30 GB/s", "30 GB"],
+    "island_size": ["1", "2", "3.0", ">= 2", "two"],
+    "vram": ["16 GiB"],
+}
+
+
+@pytest.fixture
+def agent(gpu_agent, simulate):
+    """Of four A100s, one is sick and one held. It also has an L4, slices and a card in units."""
+    machine = simulate("dual-socket-8")
+    machine.set(4, name="NVIDIA L4", memory_mib=23034, compute_capability="8.9", power_limit_w=None)
+    machine.set(
+        5,
+        mig=True,
+        slices=[Slice(profile="3g.20gb", gpu_instance=n, memory_mib=20096) for n in (1, 2)],
+    )
+    uuids = machine.uuids
+    agent = gpu_agent(machine, {"memory_gpu_ids": uuids[6:7], "ignored_gpu_ids": uuids[7:]})
+    machine.xid(0, 79)
+    agent.wait_for(lambda: jobs.health(agent)[uuids[0]], "the fault")
+    jobs.start(
+        agent,
+        jobs.shell_job("exec sleep 600", f'device "nvidia/gpu/{A100}" {{}}\n{share(38)}'),
+        "trainer",
+    )
+    return agent
+
+
+def constraint(rng, uuids):
+    if rng.random() < 0.25:
+        ids = [",".join(rng.sample(uuids, rng.randint(1, 3))), "${device.attr.unique.island_0}"]
+        left, right = rng.choice(
+            [("${device.ids}", rng.choice(ids))] * 3
+            + [
+                ("${device.model}", A100),
+                ("${device.vendor}", "nvidia"),
+                ("${attr.kernel.name}", "linux"),
+            ]
+        )
+        operand = rng.choice([*TEXTS, *TEXTS, "=", "!="])
+    else:
+        key = rng.choice(list(VALUES))
+        left, right = f"${{device.attr.{key}}}", rng.choice(VALUES[key])
+        operand = rng.choice(
+            [*ORDERS, *ORDERS, *TEXTS, "version", "version", "semver", "is_set", "is_not_set"]
+        )
+    if rng.random() < 0.1 and operand in ORDERS:
+        left, right = right, left
+    return {
+        "LTarget": left,
+        "RTarget": "" if operand.startswith("is_") else right,
+        "Operand": operand,
+    }
+
+
+def test_its_verdict_agrees_with_the_schedulers_plan(agent):
+    rng, nomad, causes = random.Random(1), api.Nomad({"NOMAD_ADDR": agent.address}), Counter()
+    nodes = agent.sandbox.run(lambda: list(nomad.nodes()))
+    held = agent.sandbox.run(lambda: fleet.holds(nomad.allocations()))
+    job = agent.api("jobs/parse", "POST", {"JobHCL": jobs.shell_job("true"), "Canonicalize": True})
+    for _ in range(700):
+        constraints = [
+            constraint(rng, agent.sandbox.machine.uuids) for _ in range(rng.choice([0, 1, 1, 1, 2]))
+        ]
+        block = {
+            "Name": rng.choice(NAMES),
+            "Count": rng.choice([1, 1, 1, 2, 3, 4, 5]),
+            "Constraints": constraints,
+        }
+        job["TaskGroups"][0]["Tasks"][0]["Resources"]["Devices"] = [block]
+        if agent.api("validate/job", "POST", {"Job": job})["ValidationErrors"]:
+            continue
+        plan = agent.api(f"job/{job['ID']}/plan", "POST", {"Job": job})
+        (group,) = (parsed := msgspec.convert(job, Job)).task_groups
+        (verdict,) = explain.explain(parsed, group.requests, nodes, held, None)
+        assert (verdict.cause == "fits") == (not plan["FailedTGAllocs"]), (block, verdict)
+        causes[verdict.cause] += 1
+    assert len(causes) == 7
+    assert min(causes.values()) >= 5
+
+
+def constrained(attribute, operator, value):
+    lines = f'attribute = "${{{attribute}}}"\noperator = "{operator}"\nvalue = "{value}"'
+    return f'device "nvidia/gpu" {{\nconstraint {{\n{lines}\n}}\n}}'
+
+
+def test_each_cause_is_told_apart_and_says_what_to_change(agent):
+    def many(count):
+        return f'device "nvidia/gpu/{A100}" {{ count = {count} }}'
+
+    def why(*arguments):
+        return cli("why", *arguments, sandbox=agent.sandbox, env={"NOMAD_ADDR": agent.address})
+
+    never, uuid = "constraint-never-holds", agent.sandbox.machine.uuids[1]
+    cases = [
+        (many(3), "busy", "default/trainer"),
+        (many(4), "unhealthy", "Xid 79"),
+        (many(5), "too-many", "has 4"),
+        (share(41), "too-many", "has 40"),
+        (f"{many(2)}\n{many(1)}", "not-together", "groups of their own"),
+        ('device "nvidia/gpu/L4" {}', "no-such-device", 'write "nvidia/gpu/NVIDIA L4"'),
+        ('device "nvidia/gpus" {}', "no-such-device", 'write "nvidia/gpu"'),
+        (
+            constrained("device.attr.memory", ">=", "80 GiB"),
+            "constraint-fails",
+            "20096 MiB, 23034 MiB, 40960 MiB",
+        ),
+        (constrained("device.attr.memory", ">=", "16000"), never, '"16000 MiB"'),
+        (constrained("device.attr.driver_version", ">=", "535"), never, 'operator = "version"'),
+        (
+            constrained("device.attr.memroy", ">=", "1 GiB"),
+            never,
+            "nearest is ${device.attr.memory}",
+        ),
+        (constrained("attr.kernel.name", "=", "linux"), never, "out to the task"),
+        (constrained("device.ids", "=", uuid), never, "set_contains"),
+    ]
+    hcls = [(jobs.shell_job("true", device), *expected) for device, *expected in cases]
+    hcls += [
+        (
+            jobs.shell_job("true").replace("memory = 32", "memory = 9999999"),
+            "not-the-gpus",
+            "short of memory",
+        ),
+        (jobs.shell_job("true").replace("dc1", "dc2"), "nodes-unavailable", "is in datacenter dc1"),
+        (jobs.shell_job("true", ""), "no-device-block", "nvidia/gpu"),
+    ]
+    for hcl, cause, words in hcls:
+        job = agent.submit(hcl)
+        if cause != "no-device-block":
+            jobs.wait_until_blocked(agent, job)
+        (verdict,) = json.loads(why(job, "--json").stdout)["verdicts"]
+        assert verdict["cause"] == cause
+        assert words in f"{verdict['what']} {verdict['remedy']}"
+    assert ": placed\n" in why("trainer").stdout
+    assert (why("train").returncode, why("trainer").stderr) == (1, "")
+
+
+@pytest.mark.parametrize("version", ["1.4.9", "1.11.3"])
+def test_lists_are_read_whole_a_page_at_a_time(gpu_agent, monkeypatch, version):
+    agent = gpu_agent(
+        "rtx2080", {"replicas": 7}, binary=obtain(lambda: nomad_binary.obtain(version))
+    )
+    placed = {jobs.start(agent, jobs.shell_job("exec sleep 600"))["ID"] for _ in range(7)}
+    monkeypatch.setattr(api, "OTHERS_A_PAGE", 2)
+    found = agent.sandbox.run(lambda: list(api.Nomad({"NOMAD_ADDR": agent.address}).allocations()))
+    assert sorted(one.id for one in found) == sorted(placed)
+    done = cli("status", "-v", sandbox=agent.sandbox, env={"NOMAD_ADDR": agent.address})
+    assert (done.stderr, "held 7/7" in done.stdout) == ("", True)
