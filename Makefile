@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -n $(JOBS) --dist worksteal
 # A file or class stays with one worker, which boots one guest for it.
 PYTEST_NIX := $(BIN)/pytest -n 3 --dist loadscope --no-loadscope-reorder tests/vm tests/nix
 
-.PHONY: demo test test-nix nix-eval fast bench soak lint format proto system-packages clean
+.PHONY: demo test test-nix nix-eval fast bench soak lint format dashboard proto system-packages clean
 .NOTPARALLEL:
 
 demo: .venv/.product ## Run a GPU job on a throw-away Nomad
@@ -26,11 +26,12 @@ nix-eval: ## Evaluate the whole flake against the nixpkgs tree that NIXPKGS name
 fast: lint ## Run the checks and the tests that take no time
 	$(BIN)/pytest tests/unit
 
-bench: .venv/.tools ## Measure the plugin, holders, placement, units of memory and, as root, the guard
+bench: .venv/.tools ## Measure all that docs/performance.md has. The guard's part takes root
 	$(BIN)/python -m ci.bench.plugin $(ARGS)
 	$(BIN)/python -m ci.bench.holders
 	$(BIN)/python -m ci.bench.placement
 	$(BIN)/python -m ci.bench.memory
+	$(BIN)/python -m ci.bench.cluster
 	@if [ "$$(id -u)" = 0 ]; then $(BIN)/python -m ci.bench.guard; fi
 
 soak: .venv/.tools ## Fifteen minutes of jobs, faults, changes and kills under a real agent
@@ -45,6 +46,9 @@ lint: .venv/.tools
 format: .venv/.tools
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
+
+dashboard: .venv/.tools ## Write examples/dashboard.json again
+	$(BIN)/python -m ci.dashboard > examples/dashboard.json
 
 proto: ## Regenerate code after changing a .proto file
 	PYTHON=$(PYTHON) ci/generate-protos

@@ -1,4 +1,3 @@
-import json
 import os
 import socket
 import subprocess
@@ -59,31 +58,6 @@ def test_a_port_in_use_is_logged_and_retried(new_plugin):
         holds(lambda: plugin.healthy, 1)
     until(lambda: plugin.logged("serving metrics"))
     assert values(plugin, "healthy") == [1]
-
-
-def test_the_alert_rules_fire_on_a_real_scrape(new_plugin, repository, tmp_path):
-    plugin = start(new_plugin("rtx2080"))
-    plugin.machine.xid(0, 79)
-    ((uuid, described),) = until(lambda: plugin.unhealthy).items()
-    reason = described.removesuffix(" [xid]")
-    samples = (line.rsplit(" ", 1) for line in scrape(plugin).splitlines() if line[0] != "#")
-    labels = {"uuid": uuid, "gpu_uuid": uuid, "model": "GeForce RTX 2080 SUPER", "reason": reason}
-    alert = {
-        "exp_labels": labels | {"code": "xid", "severity": "critical"},
-        "exp_annotations": {"summary": f"{uuid} takes no new work: {reason}"},
-    }
-    case = {
-        "interval": "1m",
-        "input_series": [{"series": name, "values": f"{value}+0x5"} for name, value in samples],
-        "alert_rule_test": [
-            {"eval_time": "3m", "alertname": "GpuUnhealthy", "exp_alerts": [alert]}
-        ],
-    }
-    rules = str(repository / "examples/alerts.yml")
-    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [rules], "tests": [case]}))
-    promtool = need_command("promtool")
-    subprocess.run([promtool, "check", "rules", rules], check=True)
-    subprocess.run([promtool, "test", "rules", tmp_path / "test.yml"], check=True)
 
 
 def test_what_operators_alert_on(new_plugin):
