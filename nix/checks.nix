@@ -17,8 +17,8 @@ let
   inherit (pkgs.testers) runNixOSTest;
 in
 {
-  package = packages.default;
-  package-with-nvidia = packages.with-nvidia;
+  package = packages.default.override { withTests = true; };
+  package-with-nvidia = packages.with-nvidia.override { withTests = true; };
 
   package-contents = pkgs.callPackage ../tests/nix/package-contents.nix { inherit packages; };
 

@@ -7,8 +7,13 @@
 
   # Without it the plugin loads, reports no GPUs, and says how to turn this on.
   nvidiaGpuSupport ? false,
+  # The tests read the manual, so a build with them changes whenever that does.
+  withTests ? false,
 }:
 
+let
+  sources = import ./sources.nix;
+in
 python3Packages.buildPythonApplication {
   pname = "nomad-gpu";
   version = lib.head (
@@ -19,11 +24,16 @@ python3Packages.buildPythonApplication {
   src = lib.fileset.toSource {
     root = ../.;
     fileset = lib.fileset.unions (
-      map (lib.fileset.fileFilter (file: !file.hasExt "pyc")) (import ./sources.nix)
+      map (lib.fileset.fileFilter (file: !file.hasExt "pyc")) (
+        sources.product ++ lib.optionals withTests sources.tests
+      )
     );
   };
 
-  postPatch = lib.optionalString (!nvidiaGpuSupport) ''
+  postPatch = ''
+    touch README.md
+  ''
+  + lib.optionalString (!nvidiaGpuSupport) ''
     substituteInPlace plugin/nomad_gpu/nvml/library.py \
       --replace-fail '"/run/opengl-driver/lib",' ""
   '';
@@ -39,6 +49,7 @@ python3Packages.buildPythonApplication {
       prometheus-client
       protobuf
       pyhcl
+      pyyaml
       rich
       tomli-w
     ]
@@ -57,13 +68,16 @@ python3Packages.buildPythonApplication {
     versionCheckHook
     writableTmpDirAsHomeHook
   ]
-  ++ (with python3Packages; [
-    hypothesis
-    nvidia-ml-py
-    psutil
-    pytest-timeout
-    pytestCheckHook
-  ]);
+  ++ lib.optionals withTests (
+    with python3Packages;
+    [
+      hypothesis
+      nvidia-ml-py
+      psutil
+      pytest-timeout
+      pytestCheckHook
+    ]
+  );
 
   enabledTestPaths = [ "tests/unit" ];
 

@@ -1,15 +1,20 @@
 # What the package's build sees. tests/nix builds and tests a copy of exactly this.
-[
-  ../LICENSE
-  ../README.md
-  ../plugin
-  ../pyproject.toml
+{
+  # A change to one of these restarts Nomad.
+  product = [
+    ../LICENSE
+    ../plugin
+    ../pyproject.toml
+  ];
 
   # The unit tests, and what they hold against the code.
-  ../docs
-  ../examples
-  ../nixos-module
-  ../tests/conftest.py
-  ../tests/support
-  ../tests/unit
-]
+  tests = [
+    ../README.md
+    ../docs
+    ../examples
+    ../nixos-module
+    ../tests/conftest.py
+    ../tests/support
+    ../tests/unit
+  ];
+}

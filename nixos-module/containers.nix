@@ -9,10 +9,25 @@
 let
   inherit (config.services) nomad;
   inherit (config.virtualisation) docker podman;
-  inherit (import ./render.nix) guard;
+  inherit (render) guard;
+  render = import ./render.nix;
   cfg = nomad.nvidia;
   toolkit = config.hardware.nvidia-container-toolkit;
   hasDriver = import ./has-driver.nix config;
+
+  inventory = "${cfg.settings.state_dir}/inventory.json";
+  generatorName = "nvidia-container-toolkit-cdi-generator";
+  generator = config.systemd.services.${generatorName};
+  # nixpkgs names each engine once, so a second mention is the user's.
+  usersOwnRequiredBy = lib.unique (
+    lib.filter (
+      unit:
+      lib.count (one: one == unit) generator.requiredBy
+      > lib.count (one: one == unit) (
+        lib.optional docker.enable "docker.service" ++ lib.optional podman.enable "podman.service"
+      )
+    ) generator.requiredBy
+  );
 
   # This form of NVIDIA's runtime takes its mounts from the CDI file that NixOS generates.
   nvidiaRuntime = "${lib.getOutput "tools" toolkit.package}/bin/nvidia-container-runtime.cdi";
@@ -42,16 +57,31 @@ in
       # nixpkgs has the engines require this unit. Then every container ends when it restarts, as it
       # does for a new or reloaded driver, and the engine may stay down when it fails.
       (lib.mkIf toolkit.enable {
-        systemd.services.nvidia-container-toolkit-cdi-generator.requiredBy = lib.mkForce [ ];
+        systemd.units."${generatorName}.service".requiredBy = lib.mkForce usersOwnRequiredBy;
+      })
+
+      # The plugin writes its inventory when a slice, a minor number or the driver has changed.
+      (lib.mkIf (toolkit.enable && cfg.settings.enabled) {
+        systemd = {
+          paths.nomad-gpu-cdi = {
+            wantedBy = [ "multi-user.target" ];
+            pathConfig.PathChanged = lib.replaceStrings [ "%" ] [ "%%" ] inventory;
+          };
+          services.nomad-gpu-cdi = {
+            description = "Keep the CDI file in step with Nomad's GPUs";
+            after = [ "${generatorName}.service" ];
+            startLimitIntervalSec = 0;
+            script = render.refreshCdi generator.serviceConfig.ExecStart (lib.escapeShellArg inventory);
+            serviceConfig = {
+              Type = "oneshot";
+              RuntimeDirectory = "nomad-gpu-cdi";
+            };
+          };
+        };
       })
 
       (lib.mkIf cfg.guard.enable {
-        services.nomad = {
-          nvidia.settings.access = lib.mkDefault "guarded";
-          settings.plugin = lib.mkIf docker.enable {
-            docker.config.allow_runtimes = lib.mkDefault guard.allowRuntimes;
-          };
-        };
+        services.nomad.nvidia.settings.access = lib.mkDefault "guarded";
 
         virtualisation = {
           docker.daemon.settings = lib.mkIf docker.enable guard.docker;

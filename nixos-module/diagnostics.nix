@@ -10,8 +10,25 @@ let
   guarded = cfg.settings.access == "guarded";
   hasEngine = docker.enable || podman.enable;
   killsOverruns = cfg.settings.memory_gpu_ids != [ ] && cfg.settings.memory_overrun == "kill";
-  allowedRuntimes = nomad.settings.plugin.docker.config.allow_runtimes or [ ];
+  allowedRuntimes = (render.configOf "docker" nomad.settings).allow_runtimes or [ ];
   unguardedRuntimes = lib.subtractLists render.guard.allowRuntimes allowedRuntimes;
+
+  hasDriver = import ./has-driver.nix config;
+  toolkit = config.hardware.nvidia-container-toolkit;
+  serving = nomad.enable && cfg.settings.enabled;
+  # Its driver is not NixOS's, as on WSL.
+  foreignDriver = cfg.settings.nvml_library != "" || toolkit.suppressNvidiaDriverAssertion;
+  modeMayBeElsewhere = nomad.extraSettingsPaths != [ ] || nomad.credentials != { };
+
+  written = render.configOf render.label nomad.settings;
+  overridden = lib.filter (key: written.${key} != (render.pluginConfig cfg.settings).${key}) [
+    "access"
+    "state_dir"
+  ];
+
+  daemon = docker.daemon.settings;
+  isGuard = name: daemon.runtimes.${name}.path or null == render.guard.path;
+  engine = config.virtualisation.containers.containersConf.settings.engine or { };
 in
 {
   config = lib.mkIf cfg.enable {
@@ -52,19 +69,70 @@ in
           Docker's default runtime. Remove the first, which is deprecated and not needed for GPUs.
         '';
       }
+      {
+        assertion =
+          (cfg.guard.enable && docker.enable && !docker.enableNvidia)
+          -> lib.all isGuard (render.guard.allowRuntimes ++ [ daemon.default-runtime or "" ]);
+        message = ''
+          virtualisation.docker.daemon.settings displaces the GPU guard. Leave default-runtime,
+          runtimes.nvidia and runtimes.nomad-gpu to the module, or set
+          services.nomad.nvidia.guard.enable = false.
+        '';
+      }
+      {
+        assertion =
+          (cfg.guard.enable && docker.enable)
+          -> !lib.any (flag: lib.hasInfix flag docker.extraOptions) [
+            "--default-runtime"
+            "--add-runtime"
+          ];
+        message = ''
+          virtualisation.docker.extraOptions names a runtime, and Docker does not start if its
+          daemon.json does too. Move it to virtualisation.docker.daemon.settings.runtimes.
+        '';
+      }
+      {
+        assertion =
+          (cfg.guard.enable && podman.enable)
+          -> engine.runtimes.${engine.runtime or ""} or [ ] == [ render.guard.path ];
+        message = ''
+          virtualisation.containers.containersConf.settings.engine displaces the GPU guard. Leave
+          its runtime to the module, or set services.nomad.nvidia.guard.enable = false.
+        '';
+      }
+      {
+        assertion = overridden == [ ];
+        message = ''
+          services.nomad.settings.plugin.${render.label} sets ${toString overridden}, which the
+          module needs to know. Move that to services.nomad.nvidia.settings.
+        '';
+      }
     ];
 
     warnings =
       lib.optional (!nomad.enable) ''
         services.nomad.nvidia.enable does nothing without an agent. Set services.nomad.enable = true.
       ''
-      ++ lib.optional (nomad.enable && !(nomad.settings.client.enabled or false)) ''
+      ++ lib.optional (nomad.enable && !modeMayBeElsewhere && !((render.block (nomad.settings.client or { })).enabled or false)) ''
         services.nomad.nvidia.enable is set, but only a Nomad client runs device plugins. Set
         services.nomad.settings.client.enabled = true.
       ''
       ++ lib.optional (nomad.settings ? plugin.nvidia-gpu) ''
         Nomad ignores services.nomad.settings.plugin.nvidia-gpu, because the plugin's file is named
         ${render.label}. Move its `config` to services.nomad.nvidia.settings.
+      ''
+      ++ lib.optional (serving && !hasDriver && !foreignDriver) ''
+        No NVIDIA driver is configured, so Nomad will have no GPU. Add "nvidia" to
+        services.xserver.videoDrivers, which starts no X server, or on an NVSwitch machine set
+        hardware.nvidia.datacenter.enable = true.
+      ''
+      ++ lib.optional (serving && hasDriver && hasEngine && !toolkit.enable) ''
+        hardware.nvidia-container-toolkit.enable is off, so containers get no libcuda. Leave it
+        unset.
+      ''
+      ++ lib.optional (serving && hasDriver && !config.hardware.graphics.enable) ''
+        hardware.graphics.enable is off, so there is no /run/opengl-driver, where the plugin and
+        tasks find the driver's libraries. Leave it unset; it starts no display.
       ''
       ++ lib.optional (killsOverruns && nomad.dropPrivileges) ''
         services.nomad.dropPrivileges keeps the agent from signalling its tasks, so one that takes

@@ -9,6 +9,7 @@
 
 let
   inherit (config.services) nomad;
+  inherit (config.hardware) nvidia;
   cfg = nomad.nvidia;
   hasDriver = import ./has-driver.nix config;
 in
@@ -16,6 +17,15 @@ in
   config = lib.mkIf (cfg.enable && nomad.enable) {
     # This makes /run/opengl-driver, where NVML is found. Data-centre mode leaves it off.
     hardware.graphics.enable = lib.mkIf hasDriver (lib.mkDefault true);
+
+    # nixpkgs adds this only for the X11 driver, and without it the open modules start no GPU.
+    hardware.firmware = lib.mkIf (nvidia.datacenter.enable && nvidia.gsp.enable) (
+      lib.optional (nvidia.package ? firmware) nvidia.package.firmware
+    );
+
+    system.preSwitchChecks.nomad-gpu-driver = lib.mkIf (hasDriver && cfg.settings.enabled) (
+      (import ./render.nix).driverCheck nvidia.package.version
+    );
 
     systemd.services = {
       nomad.after = [

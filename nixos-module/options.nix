@@ -30,6 +30,15 @@
       '';
     };
 
+    validateAgentConfig = lib.mkOption {
+      type = lib.types.bool;
+      default = true;
+      description = ''
+        Whether building the system runs {command}`nomad config validate` over
+        {option}`services.nomad.settings`.
+      '';
+    };
+
     openFirewall = lib.mkOption {
       type = lib.types.bool;
       default = false;

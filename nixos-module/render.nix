@@ -18,6 +18,92 @@ rec {
     in
     builtins.mapAttrs (_: escape);
 
+  # Nomad's JSON takes a block as an object, or as a list of objects. This gives it as one object.
+  block =
+    value:
+    let
+      merge =
+        a: b:
+        if builtins.isAttrs a && builtins.isAttrs b then
+          a // builtins.mapAttrs (key: its: if a ? ${key} then merge a.${key} its else its) b
+        else if builtins.isList a && builtins.isList b then
+          a ++ b
+        else
+          b;
+    in
+    if builtins.isList value then builtins.foldl' merge { } value else value;
+
+  # The `config` of one plugin, in whichever form the agent's settings have it.
+  configOf =
+    name: settings:
+    let
+      each = value: if builtins.isList value then value else [ value ];
+      inside = key: builtins.concatMap (one: each (one.${key} or [ ]));
+    in
+    block (inside "config" (inside name (inside "plugin" [ settings ])));
+
+  # The user's settings with ours beneath them. NixOS cannot merge these itself, since it cannot
+  # join a list with an object.
+  agentSettings =
+    { plugins, client }:
+    settings:
+    let
+      theirs = block (settings.plugin or { });
+      plugin =
+        name: _:
+        let
+          config = plugins.${name} or { } // configOf name settings;
+          # Nomad misreads an object that holds only objects, unless each is in a list.
+          onlyBlocks = config != { } && builtins.all builtins.isAttrs (builtins.attrValues config);
+        in
+        block (theirs.${name} or { })
+        // {
+          config = if onlyBlocks then [ (builtins.mapAttrs (_: one: [ one ]) config) ] else config;
+        };
+      own = settings.client or { };
+      added = removeAttrs client (builtins.attrNames (block own));
+    in
+    settings
+    // {
+      plugin = builtins.mapAttrs plugin (theirs // plugins);
+    }
+    // (
+      if added == { } then
+        { }
+      else if builtins.isList own && own != [ ] then
+        { client = [ (added // builtins.head own) ] ++ builtins.tail own; }
+      else
+        { client = added // block own; }
+    );
+
+  # Given to `nomad config validate` last, for what may come from files that exist only at run time.
+  runTimeStandIn = {
+    data_dir = "/var/lib/nomad";
+    client.enabled = true;
+    server.encrypt = "AAAAAAAAAAAAAAAAAAAAAA==";
+  };
+
+  # A pre-switch check, which is given the new system and the action.
+  driverCheck = version: ''
+    case "''${2-}" in boot | dry-activate) exit 0 ;; esac
+    if read -r loaded 2>/dev/null </proc/driver/nvidia/version && [[ "$loaded " != *" ${version} "* ]]; then
+      echo "This system has NVIDIA's driver ${version}, but another is loaded. Switching would take"
+      echo "every GPU from Nomad. Drain the node, run 'nixos-rebuild boot', and reboot."
+      exit 1
+    fi
+  '';
+
+  # Runs the CDI generator aside, so that no container finds half a file or none. It goes on until
+  # the plugin's inventory is still, since systemd does not watch that meanwhile.
+  refreshCdi = generator: inventory: ''
+    until [ "''${seen-}" = "$(cksum <${inventory})" ]; do
+      seen=$(cksum <${inventory})
+      ${generator}
+      mkdir -p /run/cdi
+      mv "$RUNTIME_DIRECTORY"/* /run/cdi/
+    done
+  '';
+
   # What a client needs to work as systemd's dynamic user.
   unprivilegedClient = {
     # The default lies beside data_dir, where that user cannot write.

@@ -20,10 +20,7 @@
     nvidia = {
       enable = true;
       openFirewall = true;
-      settings = {
-        group_by = "island";
-        metrics_address = "0.0.0.0:9400";
-      };
+      settings.metrics_address = "0.0.0.0:9400";
     };
   };
 }

@@ -42,7 +42,9 @@ def test_flag_off_removes_every_driver_path():
 
 def test_tests_pass_with_the_packages_sources_and_nixpkgs_versions(new_folder):
     source, venv, home = new_folder(), new_folder(), new_folder()
-    for path in map(Path, tools.evaluate("map toString (import ./nix/sources.nix)")):
+    for path in map(
+        Path, tools.evaluate("with import ./nix/sources.nix; map toString (product ++ tests)")
+    ):
         assert path.exists(), f"nix/sources.nix lists {path}"
         _copy(path, source)
 

@@ -5,12 +5,14 @@ import re
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import msgspec
 import pytest
 
 from nomad_gpu import settings
 from nomad_gpu.errors import Error
+from nomad_gpu.sim.agent_config import environment
 from tests.nix import project, tools
 from tests.support import jobs
 
@@ -142,7 +144,10 @@ def test_nomad_accepts_the_rendered_settings(new_agent, options, values):
     state_dir = agent.folder / "${not} %{a} template"
     config = {key: option.get(values, option["default"]) for key, option in options.items()}
     config |= {"state_dir": str(state_dir), "nvml_library": "", "shared_gpu_ids": []}
-    config |= {"metrics_address": ""}  # without root, the port would be the host's
+    config |= {
+        "memory_gpu_ids": [],
+        "metrics_address": "",
+    }  # without root, the port would be the host's
     block = {
         tools.evaluate("(import ./nixos-module/render.nix).label"): {
             "config": render("pluginConfig", config)
@@ -155,3 +160,105 @@ def test_nomad_accepts_the_rendered_settings(new_agent, options, values):
     assert group["Type"] == config["shared_type"]
     assert list(jobs.health(agent).values()) == [None] * config["replicas"]
     assert (state_dir / "control.sock").is_socket()
+
+
+def with_ours(theirs, **plugins):
+    ours = {"plugins": plugins, "client": {"alloc_mounts_dir": "/tmp/mounts"}}
+    function = "(import ./nixos-module/render.nix).agentSettings argument.ours argument.theirs"
+    return tools.evaluate(function, {"ours": ours, "theirs": theirs})
+
+
+VOLUMES = {"volumes": {"enabled": True}}
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        {"client": {"node_class": "own"}, "plugin": {"docker": {"config": VOLUMES}}},
+        {"client": [{"node_class": "own"}], "plugin": [{"docker": [{"config": [VOLUMES]}]}]},
+        {
+            "client": {"node_class": "own"},
+            "plugin": [
+                {"docker": {"config": VOLUMES}},
+                {"docker": {"config": {"gc": {"image": False}}}},
+            ],
+        },
+    ],
+    ids=["objects", "lists", "twice"],
+)
+def test_the_users_settings_are_kept_in_whichever_form(new_agent, theirs, guarded):
+    agent = new_agent("rtx2080")
+    agent.add_plugin(syntax="json")
+    plugins = {"nomad-device-nvidia": {"state_dir": str(agent.state_dir), "replicas": 2}}
+    plugins |= {"docker": {"allow_runtimes": ["nomad-gpu"]}} if guarded else {}
+    (agent.config_dir / "gpu.json").write_text(json.dumps(with_ours(theirs, **plugins)))
+    agent.start()
+    assert len(agent.wait_for(lambda: jobs.health(agent), "GPUs")) == 2
+    reported = agent.api("agent/self")["config"]
+    (docker,) = (one["Config"] for one in reported["Plugins"] if one["Name"] == "docker")
+    assert (docker["volumes"], "allow_runtimes" in docker) == ([{"enabled": True}], guarded)
+    assert (reported["Client"]["NodeClass"], reported["Client"]["AllocMountsDir"]) == (
+        "own",
+        "/tmp/mounts",
+    )
+
+
+@pytest.mark.parametrize(
+    ("theirs", "valid"),
+    [
+        ({}, True),  # its mode and data_dir are in another file
+        ({"server": {"enabled": True, "encrypt": "@from a secret@"}}, True),
+        ({"tls": {"http": True, "ca_file": "/run/secrets/ca.pem"}}, True),
+        ({"bind_addr": '{{ GetInterfaceIP "wg0" }}'}, True),
+        ({"client": {"enabeld": True}}, False),
+        ({"datacenter": "a*"}, False),
+    ],
+)
+def test_the_build_fails_only_an_agent_that_could_not_start(nomad, tmp_path, theirs, valid):
+    stand_in = tools.evaluate("(import ./nixos-module/render.nix).runTimeStandIn")
+    files = {
+        tmp_path / "nomad.json": with_ours(theirs, gpu={"replicas": 1}),
+        tmp_path / "last.json": stand_in,
+    }
+    for path, content in files.items():
+        path.write_text(json.dumps(content))
+    done = subprocess.run(
+        [nomad, "config", "validate", *files], env=environment(tmp_path), check=False
+    )
+    assert (done.returncode == 0) == valid
+
+
+@pytest.mark.parametrize(
+    ("loaded", "action", "allowed"),
+    [
+        ("580.95.05", "switch", True),
+        (None, "switch", True),
+        ("580.95.050", "switch", False),
+        ("570.86.15", "test", False),
+        ("570.86.15", "boot", True),
+    ],
+)
+def test_a_switch_to_another_driver_is_stopped(simulate, sandbox_for, loaded, action, allowed):
+    machine = simulate("rtx2080")
+    with machine.edit() as spec:
+        spec.driver_version = loaded
+    command = ["bash", "-euc", render("driverCheck", "580.95.05"), "check", "/new/system", action]
+    done = sandbox_for(machine, files=True).run(
+        subprocess.run, command, capture_output=True, text=True
+    )
+    assert (done.returncode == 0, "nixos-rebuild boot" in done.stdout) == (allowed, not allowed)
+
+
+def test_the_cdi_file_is_written_again_until_the_inventory_is_still(sandbox_for, tmp_path):
+    (inventory := tmp_path / "inventory.json").write_text("old")
+    (aside := tmp_path / "aside").mkdir()
+    generator = f"cp {inventory} $RUNTIME_DIRECTORY/nvidia.json; printf new >{inventory}"
+    function = "(import ./nixos-module/render.nix).refreshCdi argument.generator argument.inventory"
+    script = tools.evaluate(function, {"generator": generator, "inventory": str(inventory)})
+    sandbox = sandbox_for(None, files=True)
+    sandbox.hide(Path("/run"))
+    sandbox.run(
+        subprocess.check_call, ["bash", "-ec", script], env={"RUNTIME_DIRECTORY": str(aside)}
+    )
+    assert sandbox.run(Path("/run/cdi/nvidia.json").read_text) == "new"

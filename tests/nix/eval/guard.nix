@@ -3,7 +3,7 @@
 let
   inherit (pkgs) lib;
   inherit (import ./nixos.nix pkgs)
-    driver
+    driverless
     evaluates
     node
     pluginConfig
@@ -11,31 +11,22 @@ let
     warns
     ;
 
-  gpuNode =
-    module:
-    node {
-      imports = [
-        driver
-        module
-      ];
-    };
-
-  docker = gpuNode { };
-  upgraded = gpuNode {
+  docker = node { };
+  upgraded = node {
     services.nomad.nvidia.package = docker.services.nomad.nvidia.package.overrideAttrs {
       name = "nomad-gpu-next";
     };
   };
-  unguarded = gpuNode { services.nomad.nvidia.guard.enable = false; };
-  noEngine = gpuNode { services.nomad.enableDocker = false; };
-  podman = gpuNode {
+  unguarded = node { services.nomad.nvidia.guard.enable = false; };
+  noEngine = node { services.nomad.enableDocker = false; };
+  podman = node {
     virtualisation.podman.enable = true;
     services.nomad = {
       enableDocker = false;
       nvidia.guard.privileged = "allow";
     };
   };
-  podmanUnguarded = gpuNode {
+  podmanUnguarded = node {
     virtualisation.podman.enable = true;
     services.nomad = {
       enableDocker = false;
@@ -76,7 +67,7 @@ in
     (guardConfig docker).state_dir == (pluginConfig docker).state_dir;
   "it hands over to NVIDIA's runtime" =
     lib.hasSuffix "/nvidia-container-runtime.cdi" (guardConfig docker).nvidia_runtime;
-  "but not where there is no driver" = !(guardConfig (node { }) ? nvidia_runtime);
+  "but not where there is no driver" = !(guardConfig (driverless { }) ? nvidia_runtime);
   "the toolkit adds UUID names to the others" =
     let
       toolkit = docker.hardware.nvidia-container-toolkit;
@@ -92,7 +83,7 @@ in
     lib.all
       (
         config:
-        config.systemd.services.${generator}.requiredBy == [ ]
+        config.systemd.units."${generator}.service".requiredBy == [ ]
         && config.systemd.services.${generator}.wantedBy == [ "multi-user.target" ]
       )
       [
@@ -100,7 +91,14 @@ in
         podman
         unguarded
       ];
-  "with no driver, there is no such unit" = !((node { }).systemd.services ? ${generator});
+  "a user's own requiredBy stays" =
+    (node {
+      systemd.services.${generator}.requiredBy = [ "nomad.service" ];
+    }).systemd.units."${generator}.service".requiredBy == [ "nomad.service" ];
+  "the CDI file follows the plugin's inventory" =
+    docker.systemd.paths.nomad-gpu-cdi.pathConfig.PathChanged == "/var/lib/nomad-gpu/inventory.json"
+    && lib.hasInfix "nvidia-cdi-generator" docker.systemd.services.nomad-gpu-cdi.script;
+  "with no driver, there is no such unit" = !((driverless { }).systemd.services ? ${generator});
 
   "with Podman alone, it evaluates" = evaluates podman;
   "the guard is Podman's runtime" =
@@ -136,9 +134,23 @@ in
     };
   };
   "refuses a second default runtime" = refuses "docker.enableNvidia" {
-    imports = [ driver ];
     virtualisation.docker.enableNvidia = true;
     hardware.graphics.enable32Bit = pkgs.stdenv.hostPlatform.isx86_64;
+  };
+  "refuses a forced default runtime" = refuses "displaces the GPU guard" {
+    virtualisation.docker.daemon.settings.default-runtime = lib.mkForce "runc";
+  };
+  "refuses a forced runtime named nvidia" = refuses "displaces the GPU guard" {
+    virtualisation.docker.daemon.settings.runtimes.nvidia.path = lib.mkForce "/bin/other";
+  };
+  "refuses the same in a flag" = refuses "extraOptions" {
+    virtualisation.docker.extraOptions = "--default-runtime=runc";
+  };
+  "and for Podman" = refuses "displaces the GPU guard" {
+    virtualisation = {
+      podman.enable = true;
+      containers.containersConf.settings.engine.runtime = lib.mkForce "crun";
+    };
   };
   "warns of a way round" = warns "Remove runc" {
     services.nomad.settings.plugin.docker.config.allow_runtimes = [ "runc" ];

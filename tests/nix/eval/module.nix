@@ -4,6 +4,7 @@ let
   inherit (pkgs) lib;
   inherit (import ./nixos.nix pkgs)
     driver
+    driverless
     drv
     evaluates
     node
@@ -20,7 +21,8 @@ let
   plain = node { };
   inherit (plain.services.nomad.nvidia) package;
   unitHas = text: lib.hasInfix text plain.systemd.units."nomad.service".text;
-  withDriver = node driver;
+  bare = driverless { };
+  validates = config: lib.any (check: check.name == "nomad-config-check") config.system.checks;
   asRoot = node {
     services.nomad = {
       dropPrivileges = false;
@@ -79,11 +81,50 @@ in
       readKernelLog = true;
     };
 
-  "it evaluates with no driver" = evaluates plain;
+  "it evaluates" = evaluates plain;
+  "with no driver, it warns of that alone" =
+    lib.hasSuffix ".drv" (drv bare) && map (lib.hasInfix "No NVIDIA driver") bare.warnings == [ true ];
   "with no driver, it asks for none" =
-    !plain.hardware.graphics.enable
-    && !plain.hardware.nvidia-container-toolkit.enable
-    && !(plain.systemd.services ? nomad-gpu-uvm);
+    !bare.hardware.graphics.enable
+    && !bare.hardware.nvidia-container-toolkit.enable
+    && !(bare.systemd.services ? nomad-gpu-uvm);
+  "warns of containers with no libcuda" = warns "no libcuda" {
+    hardware.nvidia-container-toolkit.enable = false;
+  };
+  "warns of no /run/opengl-driver" = warns "/run/opengl-driver" {
+    hardware.graphics.enable = lib.mkForce false;
+  };
+  "a switch to another driver is stopped" =
+    lib.hasInfix plain.hardware.nvidia.package.version plain.system.preSwitchChecks.nomad-gpu-driver;
+
+  "Nomad checks its settings, unless told not to" =
+    validates plain && !validates (node (nvidia { validateAgentConfig = false; }));
+  "blocks may be written as lists" =
+    let
+      listed = node {
+        services.nomad.settings = {
+          client = lib.mkForce [ { enabled = true; } ];
+          plugin = [ { docker = [ { config = [ { gc.image = false; } ]; } ]; } ];
+        };
+      };
+      inherit (listed.services.nomad.settings.plugin.docker) config;
+    in
+    evaluates listed
+    && pluginConfig listed == pluginConfig plain
+    && !config.gc.image
+    && config ? allow_runtimes;
+  "a client's mode may come from a file" = evaluates (node {
+    services.nomad = {
+      settings.client.enabled = false;
+      extraSettingsPaths = [ "/run/secrets/nomad.hcl" ];
+    };
+  });
+  "refuses a state_dir that is set behind its back" = refuses "sets state_dir" {
+    services.nomad.settings.plugin.nomad-device-nvidia.config.state_dir = "/var/lib/other";
+  };
+  "Podman's group is only for an agent with its driver" =
+    !lib.hasInfix "=podman"
+      (node { virtualisation.podman.enable = true; }).systemd.units."nomad.service".text;
 
   "the package has the flag on" = package.nvidiaGpuSupport;
   "nomad-gpu is on PATH" = lib.elem package plain.environment.systemPackages;
@@ -105,11 +146,11 @@ in
   "root may keep state anywhere" = evaluates asRoot && (pluginConfig asRoot).state_dir == "/srv/gpu";
 
   "Nomad starts after the NVIDIA units" =
-    lib.elem "nvidia-persistenced.service" withDriver.systemd.services.nomad.after;
+    lib.elem "nvidia-persistenced.service" plain.systemd.services.nomad.after;
   "nvidia_uvm is loaded first" =
-    lib.elem "nomad.service" withDriver.systemd.services.nomad-gpu-uvm.before;
+    lib.elem "nomad.service" plain.systemd.services.nomad-gpu-uvm.before;
   "a disabled plugin loads no module" =
-    !((node (driver // nvidia { settings.enabled = false; })).systemd.services ? nomad-gpu-uvm);
+    !((node (nvidia { settings.enabled = false; })).systemd.services ? nomad-gpu-uvm);
 
   "openFirewall opens the metrics port" = metrics true == [ 9400 ];
   "the port is closed otherwise" = metrics false == [ ];

@@ -34,6 +34,15 @@ rec {
   # A client with the module enabled, and one more module.
   node =
     module:
+    driverless {
+      imports = [
+        driver
+        module
+      ];
+    };
+
+  driverless =
+    module:
     withModule [
       module
       {
@@ -46,6 +55,7 @@ rec {
     ];
 
   driver = {
+    key = "driver";
     services.xserver.videoDrivers = [ "nvidia" ];
     hardware.nvidia.open = true;
   };

@@ -28,7 +28,8 @@ let
       free.python3Packages.requiredPythonModules package.propagatedBuildInputs
     );
 
-  requirements = map (lib.splitString ">=") (lib.importTOML ../../../pyproject.toml)
+  # Each is a name, a lower bound and an upper one or null.
+  requirements = map (lib.match "([a-z-]+)>=([0-9.]+)(,<[0-9.]+)?") (lib.importTOML ../../../pyproject.toml)
     .project.dependencies;
 in
 lib.concatMapAttrs (name: package: {
@@ -41,12 +42,24 @@ lib.concatMapAttrs (name: package: {
   "on, it is propagated" = needsBinding on;
   "the flag changes no other dependency" = lib.remove "nvidia-ml-py" (names on) == names off;
   "only off patches the driver's path out" =
-    lib.hasInfix "/run/opengl-driver" off.postPatch && on.postPatch == "";
-  "the build runs the tests" = on.doInstallCheck && off.doInstallCheck;
+    lib.hasInfix "/run/opengl-driver" off.postPatch && !lib.hasInfix "/run/opengl-driver" on.postPatch;
+  "the build runs its checks" = on.doInstallCheck && off.doInstallCheck;
+  "the manual is part only of a build with the tests" =
+    let
+      has = package: path: package.src.filter (toString path) (lib.pathType path);
+    in
+    !has on ../../../docs
+    && !has on ../../../README.md
+    && has (on.override { withTests = true; }) ../../../docs;
 
   "the dependencies are pyproject.toml's" =
     names on == lib.sort lib.lessThan (map lib.head requirements);
   "its ranges admit nixpkgs' versions" = lib.all (
-    pair: lib.versionAtLeast free.python3Packages.${lib.head pair}.version (lib.last pair)
+    range:
+    let
+      inherit (free.python3Packages.${lib.head range}) version;
+    in
+    lib.versionAtLeast version (lib.elemAt range 1)
+    && (lib.last range == null || lib.versionOlder version (lib.removePrefix ",<" (lib.last range)))
   ) requirements;
 }

@@ -119,7 +119,7 @@ class TestInAGuestOfItsOwn:
 
 
 def test_root_agent(guest):
-    switch_to(guest, dropPrivileges=False, guarded=False)
+    switch_to(guest, dropPrivileges=False, guarded=False, settings={"nvml_library": ""})
     host_suite(guest, "--drivers=raw_exec")
     assert agent_uid(guest) == 0
     check_that_list_names_the_allocation(guest, "raw_exec")
