@@ -60,16 +60,19 @@ def pids(plugin: Any) -> list[int]:
     return [plugin.process.pid, *(worker.pid for worker in plugin.workers)]
 
 
-def minute(machine: Machine, family: list[int], seconds: int) -> tuple[float, int]:
-    """CPU seconds and NVML calls in a minute, while the GPUs' load keeps changing."""
-    time.sleep(2.5)
+def minute(
+    machine: Machine, family: list[int], seconds: int, *, idle: bool = False
+) -> tuple[float, int]:
+    """CPU seconds and NVML calls in a minute, while the GPUs' load keeps changing or is none."""
+    time.sleep(20 if idle else 2.5)
     cpu, calls = usage.cpu_seconds(family), machine.calls().total()
     started = time.monotonic()
     for second in range(seconds):
         with machine.edit() as spec:
             for gpu in spec.gpus:
-                gpu.power_w, gpu.gpu_percent, gpu.memory_percent = (second % 100,) * 3
-                gpu.temperature_c = gpu.memory_used_mib = second
+                gpu.power_w = gpu.temperature_c = second
+                gpu.gpu_percent = gpu.memory_percent = 0 if idle else 1 + second % 100
+                gpu.memory_used_mib = 0 if idle else second
         time.sleep(max(started + second + 1 - time.monotonic(), 0))
     scale = 60 / (time.monotonic() - started)
     calls = machine.calls().total() - calls
@@ -77,10 +80,17 @@ def minute(machine: Machine, family: list[int], seconds: int) -> tuple[float, in
 
 
 def steady(seconds: int) -> None:
+    least = floor(seconds)
     with running() as plugin:
-        cpu, calls = minute(plugin.machine, pids(plugin), seconds)
-        show("NVML calls per GPU per second", calls / 8 / 60, "", 9)
-        show("CPU per minute, instant NVML", cpu, "s", 0.2)
+        for load, most_calls, most_cpu in (("idle", 3, 0.7), ("busy", 9, 1.6)):
+            with plugin.machine.edit() as spec:
+                for gpu in spec.gpus:
+                    gpu.gpu_percent = int(load == "busy")
+            plugin.cli("list")  # which has every GPU read at once
+            cpu, calls = minute(plugin.machine, pids(plugin), seconds, idle=load == "idle")
+            show(f"NVML calls per GPU per second, {load}", calls / 8 / 60, "", most_calls)
+            show(f"CPU per minute, {load}", cpu, "s")
+            show("  as a multiple of the floor", cpu / least, "", most_cpu)
         show("Memory (PSS), as if alone", usage.memory_mib(pids(plugin)), "MiB", 50)
         show("Memory (PSS), beside this benchmark", usage.pss_mib(pids(plugin)), "MiB", 50)
         plugin.machine.fault(burn=0.0001)
@@ -97,7 +107,7 @@ def steady(seconds: int) -> None:
         show("NVML calls while disabled", plugin.machine.calls().total(), "", 0)
 
 
-def floor(seconds: int) -> None:
+def floor(seconds: int) -> float:
     """What the two libraries cost with none of our code, under the same changing load."""
     with running() as plugin:
         message, machine = plugin.stats.get().SerializeToString(), plugin.machine
@@ -117,6 +127,7 @@ def floor(seconds: int) -> None:
                 nvml.kill()
                 server.kill()
         show("CPU per minute, bare grpcio and pynvml", cpu, "s")
+    return cpu
 
 
 def launch(_: int) -> None:
@@ -186,7 +197,7 @@ def show(name: str, value: float, unit: str, target: float | None = None) -> Non
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (steady, floor, launch, latency, growth)}
+    parts = {part.__name__: part for part in (steady, launch, latency, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--seconds", type=int, default=60, help="of each CPU measurement")

@@ -4,19 +4,36 @@ import time
 
 import pytest
 
-from tests.support.waiting import until
+from tests.support.waiting import holds, until
 
 
 @pytest.mark.parametrize("profile", ["dual-socket-8", "hgx-h100-8"])
-def test_at_most_nine_calls_a_gpu_a_second(new_plugin, profile):
-    plugin = new_plugin(profile).start(interval=1, replicas=10)
-    machine = plugin.machine
-    until(lambda: plugin.stats.count > 1)
+def test_at_most_nine_calls_a_gpu_a_second_and_three_when_idle(new_plugin, profile):
+    plugin, idle = (new_plugin(profile).start(interval=1, replicas=10) for _ in range(2))
+    machine, first = plugin.machine, f"{plugin.machine.uuids[0]}::0"
+    plugin.reserve(*plugin.ids[:4])
+    for gpu in range(8):
+        machine.set(gpu, gpu_percent=0 if f"{machine.uuids[gpu]}::0" in plugin.ids[:4] else 50)
+    until(lambda: plugin.stats.count > 17, 30)
     time.sleep(0.5)  # between two samples
-    before, messages = machine.calls(), plugin.stats.count
-    time.sleep(60)  # one fingerprint_period, so that a scan is counted
-    calls = machine.calls() - before
-    assert calls["nvmlDeviceGetName"] == 8
+    before, idle_before, messages = machine.calls(), idle.machine.calls(), plugin.stats.count
+    lost = idle.ever_unhealthy()
+    holds(lambda: idle.readings(first)["Memory state"] != "N/A", 60)  # so that a scan is counted
+    calls, idle_calls = machine.calls() - before, idle.machine.calls() - idle_before
+    assert calls["nvmlDeviceGetName"] == idle_calls["nvmlDeviceGetName"] == 8
     assert plugin.stats.count - messages >= 55
+    assert calls["nvmlDeviceGetPowerUsage"] >= 8 * 55
     assert calls.total() / 8 / 60 <= 9
-    assert "N/A" not in plugin.readings(f"{machine.uuids[0]}::0").values()
+    assert idle_calls.total() / 8 / 60 <= 3
+    assert "N/A" not in plugin.readings(first).values()
+    assert not lost
+
+    # One that rests is heard as soon as ever, and wakes when it is reserved.
+    uuids = idle.machine.uuids
+    idle.machine.lose(1)
+    idle.machine.set(2, remap_failed=True)
+    idle.machine.xid(3, 79)
+    until(lambda: {one.partition("::")[0] for one in idle.unhealthy} == set(uuids[1:4]), 2)
+    idle.machine.set(0, temperature_c=77)
+    idle.reserve(first)
+    until(lambda: idle.readings(first)["Temperature"] == "77 C", 2)

@@ -113,6 +113,7 @@ class Sample(Struct, frozen=True):
     vitals: Vitals
     readings: dict[str, Readings]
     processes: dict[str, tuple[Process, ...] | None] = {}
+    read: float | None = None  # when the readings are from, if the GPU rests and they are older
 
 
 class Trouble(Struct, frozen=True):

@@ -4,8 +4,12 @@ import asyncio
 import logging
 import os
 import re
+import select
+import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from contextlib import suppress
 
 from nomad_gpu.access import files
 from nomad_gpu.gpu.records import LoggedXid
@@ -31,16 +35,40 @@ log = logging.getLogger(__name__)
 async def follow(node: Node) -> None:
     """What is in the log already came while the plugin was down."""
     try:
-        with open(PATH, "rb", buffering=0, opener=_without_waiting) as file:  # noqa: ASYNC230
-            backlog, rest = True, b""
-            while True:
-                data, caught_up = _take(file.fileno())
-                records, _, rest = (rest + data).rpartition(b"\n")
-                _hear(node, records, missed=backlog or node.release_order.active)
-                backlog &= not caught_up
-                await asyncio.sleep(_LOOK_SECONDS if caught_up else 0)
+        descriptor = os.open(PATH, os.O_RDONLY | os.O_NONBLOCK)
     except OSError as error:
         node.kernel_log_problem = files.explain(error)
+        return
+    loop, batches = asyncio.get_running_loop(), asyncio.Queue[tuple[bytes, bool] | OSError](1)
+
+    def read() -> None:
+        with suppress(RuntimeError, CancelledError):  # the plugin is ending
+            for batch in _batches(descriptor):
+                asyncio.run_coroutine_threadsafe(batches.put(batch), loop).result()
+
+    threading.Thread(target=read, name="kernel-log", daemon=True).start()
+    while not isinstance(batch := await batches.get(), OSError):
+        records, backlog = batch
+        _hear(node, records, missed=backlog or node.release_order.active)
+    node.kernel_log_problem = files.explain(batch)
+
+
+def _batches(descriptor: int) -> Iterator[tuple[bytes, bool] | OSError]:
+    """Records that have an Xid, and whether they were there at the start."""
+    backlog, rest, waiting = True, b"", select.poll()
+    waiting.register(descriptor, select.POLLIN)
+    try:
+        while True:
+            data, caught_up = _take(descriptor)
+            records, _, rest = (rest + data).rpartition(b"\n")
+            if b"NVRM: Xid" in records:
+                yield records, backlog
+            if caught_up:
+                backlog = False
+                time.sleep(_LOOK_SECONDS)  # a chatty kernel is read in batches
+                waiting.poll()
+    except OSError as error:
+        yield error
 
 
 def xids(records: bytes) -> Iterator[tuple[int, LoggedXid]]:
@@ -75,7 +103,3 @@ def _take(descriptor: int) -> tuple[bytes, bool]:
         if not parts[-1]:
             return b"".join(parts), True
     return b"".join(parts), False
-
-
-def _without_waiting(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NONBLOCK)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from nomad_gpu.errors import Error
 from nomad_gpu.gpu import reasons
 from nomad_gpu.gpu.devices import Device
-from nomad_gpu.gpu.groups import Group
+from nomad_gpu.gpu.groups import Form, Group
 from nomad_gpu.gpu.health import COMPANION_SECONDS
 from nomad_gpu.gpu.reasons import Reason
 from nomad_gpu.gpu.records import EVENT_XID, Event
@@ -68,6 +68,7 @@ class Node:
         self.sampled = Signal()
         self._orders = Signal()
         self._published: tuple[Group, ...] | None = None
+        self._booked: tuple[Form, ...] = ()
         self._refreshed = 0
         self._tick: asyncio.TimerHandle | None = None
 
@@ -140,7 +141,16 @@ class Node:
         self._order(Release(True, seconds and time.time() + seconds))
         while self.release_order.active and self.mode != "released":
             await self.sampled.wait(0.1)
-        if stuck := await self.supervisor.closed(_CLOSE_SECONDS):
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        while (stuck := await self.supervisor.closed(0.1)) and time.monotonic() < deadline:
+            if not self.release_order.active:
+                break
+        if not self.release_order.active:
+            raise Error(
+                "the release has ended already, by its time or by `nomad-gpu resume`, so the "
+                "driver is open; give it longer"
+            )
+        if stuck:
             raise Error(
                 f"the GPUs are withdrawn, but the driver is still open: process {stuck[0]} is "
                 "stuck in the kernel. Try again, or reboot"
@@ -244,6 +254,9 @@ class Node:
             self._published = state.groups
             self.changed.notify()
             self._log_changes(before)
+        if state.ledger.booked is not self._booked:
+            self._booked = state.ledger.booked
+            self.supervisor.replan(held=frozenset(form.card or form.uuid for form in self._booked))
         self._store_state()
 
     def _store_state(self) -> None:

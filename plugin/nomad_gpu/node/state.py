@@ -19,7 +19,7 @@ from nomad_gpu.gpu.records import Gpu, Kernel, Process, Sample, Trouble, Vitals
 from nomad_gpu.gpu.sharing import Sharing
 from nomad_gpu.node.hearing import Hearing
 from nomad_gpu.node.remarks import Remarks
-from nomad_gpu.nvml.protocol import Message, Quarantined, Report, Scan, Unavailable
+from nomad_gpu.nvml.protocol import RESTING_PERIOD, Message, Quarantined, Report, Scan, Unavailable
 from nomad_gpu.settings import Settings
 
 FRESH_SECONDS = 5.0  # for readings to be shown
@@ -96,6 +96,10 @@ class State:
             return self.scanned and device.gpu.uuid in self.live
         return not self.scanned or bool(self.pending) or device.gpu.uuid in self.live
 
+    @property
+    def resting(self) -> bool:
+        return bool(self._samples) and all(sample.read for sample in self._samples.values())
+
     def is_read(self, device: Device) -> bool:
         sample = self._samples.get(device.gpu.uuid)
         return bool(sample and device.uuid in sample.readings)
@@ -103,9 +107,12 @@ class State:
     def readings(self, device: Device, now: float) -> tuple[Readings, float] | None:
         """The latest readings and their age, while they are fresh."""
         sample = self._samples.get(device.gpu.uuid)
-        if sample and now - sample.taken < FRESH_SECONDS and device.uuid in sample.readings:
-            return sample.readings[device.uuid], now - sample.taken
-        return None
+        if not sample or device.uuid not in sample.readings:
+            return None
+        fresh = now - sample.taken < FRESH_SECONDS + RESTING_PERIOD * bool(sample.read)
+        return (
+            (sample.readings[device.uuid], now - (sample.read or sample.taken)) if fresh else None
+        )
 
     def vitals(self, device: Device) -> Vitals | None:
         sample = self._samples.get(device.gpu.uuid)

@@ -14,6 +14,7 @@ from nomad_gpu.node.store import Store
 from nomad_gpu.nomad import fingerprint, stats
 from nomad_gpu.nomad.proto import device_pb2 as pb
 from nomad_gpu.nomad.relaunch import start_over
+from nomad_gpu.nvml.protocol import RESTING_PERIOD
 from nomad_gpu.settings import Settings
 
 # Nomad's client waits for the first message. An empty one, though, fails the tasks that it is
@@ -60,7 +61,8 @@ class Devices:
             if interval > period:
                 await asyncio.sleep(interval - period / 2)
             # Each message follows a sample. Without one it still goes out, to retire old numbers.
-            await node.sampled.wait(max(period + 0.5, sent + interval - time.monotonic()))
+            gap = RESTING_PERIOD + period if node.state.resting else period
+            await node.sampled.wait(max(gap + 0.5, sent + interval - time.monotonic()))
 
     async def reserve(self, device_ids: list[str]) -> pb.ReserveResponse:
         await self._node.discovered.wait()

@@ -17,6 +17,7 @@ from nomad_gpu.nvml.events import Listener
 from nomad_gpu.nvml.links import Wiring
 from nomad_gpu.nvml.protocol import ATTACH_CALL, Plan
 from nomad_gpu.nvml.readings import Handle, Reader
+from nomad_gpu.nvml.rest import Rest
 
 FATAL_CODES: dict[int, Trouble] = {
     Code.GPU_IS_LOST: Trouble(reasons.LOST, needs_reset=True),
@@ -45,6 +46,8 @@ class Card:
         self._readers: dict[str, Reader] = {}  # by UUID: its own, and its slices'
         self._describe_at = -math.inf
         self._cut_at = -math.inf
+        self._rest, self._refresh = Rest(), 0
+        self._vouched = False  # since it was last read in full
         self._complete = False  # the last sample had every slice
         self._fabric_state: int | None = None
         self._samples: deque[Sample] = deque(maxlen=4)
@@ -58,7 +61,8 @@ class Card:
             return taken[0] if taken else None
         return replace(taken[-1], processes={k: v for s in taken for k, v in s.processes.items()})
 
-    def look(self, plan: Plan, *, with_processes: bool) -> None:
+    def look(self, plan: Plan, *, with_processes: bool, vouch: bool) -> None:
+        """A GPU that rests gives a sample only if it is to `vouch` for itself."""
         now = time.monotonic()
         if self.trouble and now < self._describe_at:
             return
@@ -66,6 +70,10 @@ class Card:
         sample, failure, stale = None, None, True
         try:
             if now < self._describe_at and not self._is_cut_anew(now):
+                if self._rests(plan, now):
+                    if vouch or with_processes or not self._vouched:
+                        self._vouch(now, with_processes)
+                    return
                 sample = self._sample(plan, with_processes)
                 # A change of one slice can move its neighbours' handles, and they must not blink.
                 stale = self._complete and not (self._is_complete(sample) or self._fatal())
@@ -79,6 +87,28 @@ class Card:
         self._judge(failure)
         if sample and not self.trouble:
             self._samples.append(sample)
+
+    def _rests(self, plan: Plan, now: float) -> bool:
+        """Polls its health, and says that nothing calls for more. Slices never rest, since only
+        reading them shows that they are still there."""
+        gpu, rest = self.gpu, self._rest
+        if not gpu or gpu.mig or self.trouble or self._failures or gpu.uuid in plan.held:
+            return False
+        if plan.refresh != self._refresh or not rest.lasts(now, plan.sample_period):
+            return False
+        states = vitals.poll(self._readers[gpu.uuid], gpu.virtualization)
+        if states is None or not states.items() <= rest.states.items():
+            return False
+        self._check_wiring(rest.states.get("fabric_state"))
+        return now < self._describe_at and not self._nvml.codes - DECLINED
+
+    def _vouch(self, now: float, with_processes: bool) -> None:
+        if (last := self._rest.sample) and self.gpu:
+            self._vouched = True
+            running = {}
+            if with_processes:
+                running[self.gpu.uuid] = readings.processes(self._nvml, self.handle, with_mps=False)
+            self._samples.append(Sample(now, last.vitals, last.readings, running, last.taken))
 
     def _is_complete(self, sample: Sample | None) -> bool:
         return bool(sample and sample.readings.keys() == self._readers.keys())
@@ -99,14 +129,14 @@ class Card:
         uuid = describe.uuid(nvml, handle)
         before = self.gpu or Gpu(uuid, self.index)
         if before.uuid != uuid:
-            self.moved, self._description = True, None
+            self.moved, self._description, self._rest = True, None, Rest()
             return
         address = before.pci_address or describe.pci_address(nvml, "nvmlDeviceGetPciInfo", handle)
         identity = Gpu(uuid, self.index, pci_address=address)
         if selectors.any_matches(plan.ignored, uuid, address):
             # With its slices, lest one that is still held be taken for another card's.
             self.gpu, self.handle = describe.partition(nvml, handle, identity)[0], None
-            self._description = None
+            self._description, self._rest = None, Rest()
             return
         events = self.listener.register(nvml, handle, uuid, again=bool(self.trouble))
         self._description = described = describe.gpu(nvml, handle, identity)
@@ -134,6 +164,8 @@ class Card:
         # Few calls touch the InfoROM, and those seldom, so one that works shows nothing.
         self._inforom_corrupt |= Code.CORRUPTED_INFOROM in nvml.codes
         state = Vitals(**states, all_fail=all_fail, inforom_corrupt=self._inforom_corrupt)
+        self._rest.note(gpu.uuid, Sample(now, state, found), states)
+        self._refresh, self._vouched = plan.refresh, False
         watched = gpu.uuid in plan.watched and not plan.avoid_processes
         if not (with_processes or watched):
             return Sample(now, state, found)

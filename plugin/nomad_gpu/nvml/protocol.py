@@ -7,6 +7,7 @@ from nomad_gpu.gpu.reasons import Reason
 from nomad_gpu.gpu.records import Driver, Event, Gpu, Kernel, Sample, Trouble
 
 LONGEST_SAMPLE_PERIOD = 2.0  # health is read with each sample
+RESTING_PERIOD = 5.0  # between reports of GPUs that rest, which show that they are still polled
 WAIT_CALL, ATTACH_CALL = "nvmlEventSetWait_v2", "nvmlDeviceGetHandleByIndex"
 
 
@@ -18,6 +19,7 @@ class Plan(Struct, frozen=True):
     scan_period: float = 60.0
     sample_period: float = 1.0
     process_period: float | None = None
+    held: frozenset[str] = frozenset()  # GPUs that must not rest
     watched: frozenset[str] = frozenset()  # GPUs whose processes come with every sample
     refresh: int = 0  # a new number asks for a sample now, with processes
     first_ever: bool = True  # no GPU is known yet, so the first scan waits for slow ones

@@ -28,6 +28,7 @@ _INTEGER_TYPES = {kind: struct.Struct(f"={code}") for kind, code in enumerate("I
 
 
 Values = dict[str, int | None]
+Probe = Callable[[Caller, Handle], Values]
 
 
 class Reader:
@@ -36,6 +37,7 @@ class Reader:
     def __init__(self, nvml: Caller, handle: Handle) -> None:
         self.nvml, self.handle = nvml, handle
         self.answered = False  # whether any quick query did, in the latest reading
+        self._probed: tuple[float, int, Values] = -math.inf, 0, {}
         self._kept: dict[object, tuple[float, Values]] = {}
 
     def gpu(
@@ -66,7 +68,17 @@ class Reader:
                 values |= {key: getattr(parent, key) for key in members}
         return Readings(**values)
 
-    def every(self, seconds: float, key: object, ask: Callable[[], Values]) -> Values:
+    def probe(self, probes: Mapping[Probe, float]) -> Values:
+        """The answers of all, each asked no oftener than its seconds."""
+        due, count, values = self._probed
+        if time.monotonic() >= due or count != len(probes):
+            values = {}
+            for one, seconds in probes.items():
+                values |= self._every(seconds, one, partial(one, self.nvml, self.handle))
+            self._probed = min(self._kept[one][0] for one in probes), len(probes), values
+        return values
+
+    def _every(self, seconds: float, key: object, ask: Callable[[], Values]) -> Values:
         """What is declined is not asked again until the GPU is next described."""
         due, values = self._kept.get(key, (-math.inf, {}))
         if (now := time.monotonic()) >= due:
@@ -80,7 +92,7 @@ class Reader:
     def _query(self, query: Query, members: Mapping[str, str | int | None]) -> Values:
         ask = partial(_read, self.nvml, self.handle, query, members)
         if query.period:
-            return self.every(query.period, query, ask)
+            return self._every(query.period, query, ask)
         values = ask()
         self.answered |= bool(values)
         return values

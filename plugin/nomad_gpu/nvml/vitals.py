@@ -2,11 +2,11 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
+from nomad_gpu.nvml import readings
 from nomad_gpu.nvml.caller import Caller, FabricInfo, FabricInfoV, SramStatus
-from nomad_gpu.nvml.readings import Handle, Reader, Values
+from nomad_gpu.nvml.readings import Handle, Probe, Reader, Values
 
 # NVML's field for each of `Vitals` that has one.
 FIELDS = {
@@ -20,24 +20,28 @@ FIELDS = {
     "retirement_pending": 31,  # NVML_FI_DEV_RETIRED_PENDING
     "ecc_uncorrected": 4,  # NVML_FI_DEV_ECC_DBE_VOL_TOTAL
 }
+_FIELD_IDS = list(FIELDS.values())
 _VGPU_GUEST = 2
 _CONFIDENTIAL = 1
 _OFTEN, _SELDOM = 4.5, 30.0
 
-_Probe = Callable[[Caller, Handle], Values]
-
 
 def read(reader: Reader, fields: Values, virtualization: int | None) -> Values:
     """`fields` has what the batch gave."""
-    probes = dict(_PROBES)
+    probes = _PROBES
     if virtualization == _VGPU_GUEST:
-        probes[_licence] = _SELDOM
+        probes = probes | {_licence: _SELDOM}
     if all(fields[key] is None for key in FIELDS):
-        probes |= dict.fromkeys(_INSTEAD_OF_FIELDS, 2 * _OFTEN)
-    values = dict(fields)
-    for probe, seconds in probes.items():
-        values |= reader.every(seconds, probe, partial(probe, reader.nvml, reader.handle))
-    return values
+        probes = probes | dict.fromkeys(_INSTEAD_OF_FIELDS, 2 * _OFTEN)
+    return fields | reader.probe(probes)
+
+
+def poll(reader: Reader, virtualization: int | None) -> Values | None:
+    """Without any reading. None if the batch fails."""
+    values = readings.fields(reader.nvml, reader.handle, _FIELD_IDS)
+    if reader.nvml.code:
+        return None
+    return read(reader, dict(zip(FIELDS, values, strict=True)), virtualization)
 
 
 def unattested(nvml: Caller) -> int | None:
@@ -50,7 +54,7 @@ def unattested(nvml: Caller) -> int | None:
     return None if ready is None else int(not ready)
 
 
-def _simply(key: str, call: str, *arguments: int, convert: Callable[[Any], int] = int) -> _Probe:
+def _simply(key: str, call: str, *arguments: int, convert: Callable[[Any], int] = int) -> Probe:
     def probe(nvml: Caller, handle: Handle) -> Values:
         answer = nvml.ask(call, handle, *arguments)
         return {} if answer is None else {key: int(convert(answer))}
@@ -91,7 +95,7 @@ def _rows(nvml: Caller, handle: Handle) -> Values:
     return dict(zip(keys, nvml.ask("nvmlDeviceGetRemappedRows", handle) or (), strict=False))
 
 
-_PROBES: dict[_Probe, float] = {
+_PROBES: dict[Probe, float] = {
     _fabric: 2.5,
     _simply("clock_reasons", "nvmlDeviceGetCurrentClocksEventReasons"): _OFTEN,
     _simply("compute_mode", "nvmlDeviceGetComputeMode"): _OFTEN,

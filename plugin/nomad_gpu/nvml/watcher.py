@@ -9,13 +9,21 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from nomad_gpu.gpu import reasons
-from nomad_gpu.gpu.records import Driver, Kernel
+from nomad_gpu.gpu.records import Driver, Gpu, Kernel
 from nomad_gpu.nvml import board, describe, host, links, vitals
 from nomad_gpu.nvml.board import Board
 from nomad_gpu.nvml.caller import Caller, NvmlError
 from nomad_gpu.nvml.card import Card
 from nomad_gpu.nvml.events import Listener
-from nomad_gpu.nvml.protocol import Listed, Output, Plan, Report, Scan, UnavailableError
+from nomad_gpu.nvml.protocol import (
+    RESTING_PERIOD,
+    Listed,
+    Output,
+    Plan,
+    Report,
+    Scan,
+    UnavailableError,
+)
 from nomad_gpu.nvml.rounds import Rounds
 
 _FIRST_LOOK_SECONDS = 45.0
@@ -45,7 +53,9 @@ class Watcher:
         self._errands: dict[Callable[[], None], threading.Thread] = {}
         self._surveyed: set[int] | None = None  # the cards that answered at the last survey
         self._scan: Scan | None = None
-        self._scan_at = self._processes_at = -math.inf
+        self._scan_at = self._processes_at = self._vouch_at = -math.inf
+        self._told: Report | None = None
+        self._scanned: object = None  # what `_scan` was made from
         self._refresh = 0
         self._unattested: int | None = None
 
@@ -62,8 +72,10 @@ class Watcher:
         if plan.process_period and now >= self._processes_at:
             with_processes, self._processes_at = True, now + plan.process_period
         with_processes &= not plan.avoid_processes
+        if vouch := now >= self._vouch_at:
+            self._vouch_at = now + RESTING_PERIOD - plan.sample_period / 2
         self._rounds.visit(
-            self._chosen(), lambda card: card.look(plan, with_processes=with_processes)
+            self._chosen(), lambda card: card.look(plan, with_processes=with_processes, vouch=vouch)
         )
         until = now + self._patience(plan, asked)
         while any(card.busy for card in self._chosen()) and time.monotonic() < until:
@@ -72,7 +84,14 @@ class Watcher:
             raise SystemExit  # a new worker starts from scratch
         if plan.trial is None:
             self._survey()
-        self._send(self._collect(plan))
+        before, self._told = self._told, (report := self._collect(plan))
+        if (
+            vouch
+            or report.scan
+            or report.samples
+            or replace(before or report, samples={}, scan=None) != report
+        ):
+            self._send(report)
         for card in self._cards if plan.trial is None else ():
             card.listener.start()
 
@@ -142,15 +161,11 @@ class Watcher:
     def _collect(self, plan: Plan) -> Report:
         latest, chosen = self._plan(), self._chosen()
         aside = latest.quarantined if latest.listing == self._listing else {}
-        levels: dict[str, dict[str, int]] = defaultdict(dict)
-        for (a, b), level in dict(self._levels).items():
-            levels[a][b] = level
-        samples, troubles, pending, gpus = {}, {}, [], []
-        for card in self._cards if plan.trial is None else chosen:
-            sample, gpu = card.take_sample(), card.gpu
-            if gpu:
-                bound = gpu.pci_address in self._listing.split() or None
-                gpus.append(replace(gpu, pcie_levels=levels[gpu.uuid], in_procfs=bound))
+        cards = self._cards if plan.trial is None else chosen
+        samples, troubles, pending = {}, {}, []
+        gpus = [card.gpu for card in cards]
+        for card, gpu in zip(cards, gpus, strict=True):
+            sample = card.take_sample()
             if trouble := aside.get(card.index, card.trouble):
                 troubles[card.index] = replace(trouble, uuid=gpu.uuid) if gpu else trouble
             elif not gpu:
@@ -160,9 +175,24 @@ class Watcher:
             elif sample:
                 whole = replace(sample.vitals, unattested=self._unattested)
                 samples[gpu.uuid] = replace(sample, vitals=whole)
-        before, self._scan = self._scan, Scan(self._driver, tuple(gpus), self._kernel)
-        changed = None if self._scan == before else self._scan
-        return Report(changed, samples, troubles, tuple(pending), plan.refresh)
+        return Report(self._new_scan(gpus), samples, troubles, tuple(pending), plan.refresh)
+
+    def _new_scan(self, gpus: list[Gpu | None]) -> Scan | None:
+        sources = gpus, len(self._levels), self._driver, self._kernel
+        if sources == self._scanned:
+            return None
+        levels: dict[str, dict[str, int]] = defaultdict(dict)
+        for (a, b), level in dict(self._levels).items():
+            levels[a][b] = level
+        bound = self._listing.split()
+        whole = (
+            replace(gpu, pcie_levels=levels[gpu.uuid], in_procfs=gpu.pci_address in bound or None)
+            for gpu in gpus
+            if gpu
+        )
+        before, self._scanned = self._scan, sources
+        self._scan = Scan(self._driver, tuple(whole), self._kernel)
+        return None if self._scan == before else self._scan
 
     def _card(self, index: int) -> Card:
         listener = Listener(self._caller(board.listener(index)), self._send, self._wake)
