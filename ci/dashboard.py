@@ -49,7 +49,9 @@ def gpu_hours() -> bargauge.Panel:
 def build() -> dashboard.Dashboard:
     job, sound = "{{namespace}}/{{job_id}}", "(nomad_gpu_healthy == 1)"
     memory = "on (instance, uuid, alloc_id) group_left nomad_gpu_allocation_memory_bytes"
-    idle = f"nomad_gpu_held and {DEVICE} max_over_time({BUSY}[30m]) == 0"
+    idle = (
+        f"nomad_gpu_held and nomad_gpu_held offset 30m and {DEVICE} max_over_time({BUSY}[30m]) == 0"
+    )
     return (
         dashboard.Dashboard("GPUs under Nomad")
         .uid("nomad-gpu")

@@ -144,10 +144,14 @@ def test_every_query_of_the_dashboard_has_an_answer(node, repository, cleanup, t
     ]
     answers = {(one["type"], one["title"]): ask(one["targets"][0]["expr"]) for one in panels}
     assert len(answers) == 12
+    idle = "table", "Reserved, but idle for 30 minutes"
+    assert not answers[idle]  # nothing has been held for so long
+    (query,) = (one["targets"][0]["expr"] for one in panels if one["title"] == idle[1])
+    answers[idle] = ask(query.replace("offset 30m", "offset 30s"))
     assert all(answers.values()), answers
     counts = [answers["stat", title][None] for title in ("GPUs and slices", "Free", "Held", "Out")]
     assert counts == [5, 1, 3, 1]
-    assert answers["table", "Reserved, but idle for 30 minutes"] == {"chat": 1}
+    assert answers[idle] == {"chat": 1}
     assert answers["timeseries", "Memory by job"] == {"chat": 2**29}
     assert answers["bargauge", "GPU-hours by namespace"][None] in (3 / 60, 6 / 60)
 

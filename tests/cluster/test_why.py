@@ -167,6 +167,8 @@ def test_each_cause_is_told_apart_and_says_what_to_change(agent):
             "nearest is ${device.attr.memory}",
         ),
         (constrained("attr.kernel.name", "=", "linux"), never, "out to the task"),
+        (constrained("device.model", "regexp", "4090"), never, '".*4090"'),
+        (constrained("X", "=", "L4").replace("${X}", "device.model"), never, "${device.model}"),
         (constrained("device.ids", "=", uuid), never, "set_contains"),
     ]
     hcls = [(jobs.shell_job("true", device), *expected) for device, *expected in cases]
@@ -201,3 +203,38 @@ def test_lists_are_read_whole_a_page_at_a_time(gpu_agent, monkeypatch, version):
     assert sorted(one.id for one in found) == sorted(placed)
     done = cli("status", "-v", sandbox=agent.sandbox, env={"NOMAD_ADDR": agent.address})
     assert (done.stderr, "held 7/7" in done.stdout) == ("", True)
+
+
+def test_only_what_still_waits_is_said_to(new_cluster):
+    cluster = new_cluster({}, {})
+    server, full = cluster.server, cluster.clients[0].folder.name
+    pin = f'constraint {{\nattribute = "${{node.unique.name}}"\nvalue = "{full}"\n}}'
+
+    def pinned(gpus, **options):
+        return jobs.shell_job(
+            "exec sleep 600", f'device "nvidia/gpu" {{ count = {gpus} }}', group=pin, **options
+        )
+
+    def report(*arguments):
+        return json.loads(
+            cluster.run(cluster.token, *arguments, "--json", NOMAD_NAMESPACE="*").stdout
+        )
+
+    def causes(job):
+        return [
+            (one["cause"], "default/other" in one["what"]) for one in report("why", job)["verdicts"]
+        ]
+
+    jobs.start(server, pinned(2), "first")
+    jobs.start(server, pinned(2), "other")
+    jobs.wait_until_blocked(server, server.submit(pinned(1, count=5), "five"))
+    server.api("job/first", "DELETE")
+    server.wait_for(lambda: len(jobs.in_state(server, "five", "running")) == 2, "two of them")
+    assert [(one["job_id"], one["allocations"]) for one in report("status")["waiting"]] == [
+        ("five", 3)
+    ]
+    assert (causes("five"), causes("first")) == ([("busy", True)], [("not-running", False)])
+
+    server.submit(pinned(1).replace("type ", "parameterized {}\ntype ", 1), "parent")
+    server.api("job/parent/dispatch", "POST", {})
+    server.wait_for(lambda: causes("parent") == [("busy", True)], "its child to wait")

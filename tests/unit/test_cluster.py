@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from nomad_gpu.cluster import fleet, rights, triage
-from nomad_gpu.cluster.records import Allocation, Node
+from nomad_gpu.cluster.records import Allocation, Locality, Node
 from nomad_gpu.gpu import reasons
 
 NOW = 10_000
@@ -125,6 +125,7 @@ def test_a_fault_that_came_and_went_begins_again():
         ({"ClientStatus": "complete"}, None),
         ({"DesiredTransition": {"Migrate": True}}, None),
         ({"job": {"Type": "batch"}, "group": {"ReschedulePolicy": {"Attempts": 0}}}, "leave"),
+        ({"group": {"Tasks": [{"Meta": {"nomad_gpu_rescue": "false"}}]}}, "leave"),
         ({"job": {"Type": "system"}}, "leave"),
         ({"job": {"Type": "sysbatch"}}, "leave"),
         ({"job": {"Meta": {"nomad_gpu_rescue": "No"}}}, "leave"),
@@ -143,10 +144,25 @@ def test_the_news_of_a_node_that_is_down_moves_nothing():
 
 def test_it_stands_still_for_many_new_faults_and_not_for_old_ones():
     rules, sick = triage.Triage(10), node(*["x [xid]"] * 3)
+    decide(node(""), rules=rules)
     assert decide(sick, allocation(0), rules=rules).failed_at_once == 3
     assert decide(sick, *map(allocation, range(3)), rules=rules, now=NOW + 600).failed_at_once == 3
     assert decide(sick, allocation(0), rules=rules, now=NOW + 600).move
-    assert decide(node("x [xid]", "x [cordoned,xid]", "x [cordoned,xid]"), allocation(0)).move
+    rules.lose_sight()
+    stay = [allocation(n, job={"Type": "system"}) for n in (1, 2)]
+    assert decide(sick, allocation(0), *stay, rules=rules, now=NOW + 601).move
+    assert decide(sick, allocation(0)).move  # at a first look, idle ones may be old
+    assert decide(sick, allocation(0), *stay).failed_at_once == 3
+    assert decide(node("x [xid]", *["x [cordoned,xid]"] * 2), allocation(0), *stay).move
+
+
+def test_a_slices_fault_lasts_by_itself():
+    rules, looks = triage.Triage(10), ((0, ""), (40, "x [lost]"))
+    for seconds, second in looks:
+        sick = node("x [gone]", second)
+        for one in sick.groups[0].instances:
+            one.locality = Locality("0000:01:00.0")
+        assert not decide(sick, allocation(1), rules=rules, now=NOW + seconds).move
 
 
 def test_the_rate_counts_moves_by_any_copy():

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from nomad_gpu.errors import Error
 from nomad_gpu.gpu import reasons, records
 from nomad_gpu.gpu.health import SETTLE_SECONDS
-from nomad_gpu.gpu.records import Event, Trouble
+from nomad_gpu.gpu.records import EVENT_XID, Event, Trouble
 from nomad_gpu.node.state import FRESH_SECONDS, TRUSTED_SECONDS
 from nomad_gpu.nvml.protocol import Quarantined, Report, Unavailable
 from tests.support.desk import CUT, A, B, Desk
@@ -59,13 +59,13 @@ def test_trouble_costs_only_its_own_gpu():
     assert desk.codes[A.uuid] == ["lost"]
 
 
-def test_what_holds_for_the_node_is_said_instead_of_the_rest():
+def test_what_holds_for_the_node_is_said_instead_of_all_but_a_final_fault():
     desk = Desk(A, B)
     xid(desk, B, 79)
     desk.state.withheld = reasons.GRANTS_UNSAVED
     assert desk.codes == {A.uuid: ["grants-unsaved"], B.uuid: ["xid"]}
     desk.state.apply(Unavailable(reasons.NO_GPUS), 0)
-    assert desk.codes == {A.uuid: ["no-gpus"], B.uuid: ["no-gpus"]}
+    assert desk.codes == {A.uuid: ["no-gpus"], B.uuid: ["no-gpus", "xid"]}
 
 
 def test_a_gpu_that_an_address_might_name_is_left_alone():
@@ -163,3 +163,13 @@ def test_an_operator_can_say_that_a_bridge_was_taken_out():
     assert len(desk.codes) == 4
     desk.state.reset_health(None, 0)
     assert desk.codes == desk.restart().codes == {}
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "codes"), [(reasons.NO_GPUS, ["no-gpus", "xid"]), (reasons.RELEASED, ["released"])]
+)
+def test_a_fault_that_takes_nvml_down_is_still_told(obstacle, codes):
+    desk = Desk(A, B)
+    desk.state.apply(Event(A.uuid, EVENT_XID, 79), 0)
+    desk.state.block(obstacle)
+    assert desk.codes == {A.uuid: codes, B.uuid: codes[:1]}

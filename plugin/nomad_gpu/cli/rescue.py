@@ -3,7 +3,7 @@
 It stops each such allocation, and Nomad places a new one. It reaches Nomad as the nomad command
 does. The token needs to read nodes, and read-job and alloc-lifecycle in every namespace.
 
-A job or group opts out with: meta { nomad_gpu_rescue = "false" }
+A job, group or task opts out with: meta { nomad_gpu_rescue = "false" }
 """
 
 import argparse

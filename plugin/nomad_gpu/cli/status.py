@@ -9,13 +9,14 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 
 from msgspec.structs import asdict, astuple
 
 from nomad_gpu.cli import options
 from nomad_gpu.cli.tables import table
 from nomad_gpu.cluster import fleet
-from nomad_gpu.cluster.api import Nomad, each
+from nomad_gpu.cluster.api import Nomad, RefusedError, each
 from nomad_gpu.cluster.fleet import Card, Overview, Tally, Waiting
 from nomad_gpu.gpu import selectors
 
@@ -23,7 +24,7 @@ HIDING = (
     "the token may not read every namespace, so GPUs that are held there look free; give it "
     'read-job in namespace "*"'
 )
-MOST_JOBS = 500  # each takes a request
+MOST_JOBS = 500  # each takes two requests
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -60,9 +61,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _waiting(nomad: Nomad) -> tuple[list[Waiting], list[str]]:
-    blocked = {(one.namespace, one.job_id): one for one in nomad.blocked()}
-    jobs = each(lambda key: nomad.job(*key), sorted(blocked)[:MOST_JOBS])
-    found = [one for key, job in jobs.items() if job for one in fleet.waiting(blocked[key], job)]
+    def read(key: tuple[str, str]) -> list[Waiting]:
+        with suppress(RefusedError):  # it may have been purged meanwhile
+            if job := nomad.job(*key):
+                return list(fleet.waiting(job, nomad.queued(job)))
+        return []
+
+    blocked = {(one.namespace, one.job_id) for one in nomad.blocked()}
+    jobs = each(read, sorted(blocked)[:MOST_JOBS])
+    found = [one for its in jobs.values() for one in its]
     unread = len(blocked) - len(jobs)
     return found, [f"{unread} more jobs wait, for GPUs or something else"] if unread else []
 

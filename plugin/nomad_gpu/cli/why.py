@@ -31,12 +31,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    nomad = Nomad(os.environ)
-    if not (arguments.job and (job := nomad.job(arguments.namespace, arguments.job))):
+    nomad, namespace = Nomad(os.environ), arguments.namespace.replace("*", "default")
+    if not (arguments.job and (job := nomad.job(namespace, arguments.job))):
         raise Error(
-            printable(f'there is no job "{arguments.job}" in namespace "{arguments.namespace}"; ')
+            printable(f'there is no job "{arguments.job}" in namespace "{namespace}"; ')
             + "give its whole ID, and --namespace if it is in another"
         )
+    job = _waiting_child(nomad, job) or job
     verdicts = _verdicts(nomad, job)
     warnings = [] if nomad.sees_every_job() else [HIDING]
     if arguments.json:
@@ -55,10 +56,21 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _waiting_child(nomad: Nomad, job: Job) -> Job | None:
+    """A periodic or parameterized job never waits itself."""
+    prefixes = f"{job.id}/periodic-", f"{job.id}/dispatch-"
+    waiting = (one for one in nomad.blocked() if one.namespace == job.namespace)
+    child = next((one.job_id for one in waiting if one.job_id.startswith(prefixes)), None)
+    return nomad.job(job.namespace, child) if child else None
+
+
 def _verdicts(nomad: Nomad, job: Job) -> list[tuple[str, Verdict]]:
     nodes = [node for node in nomad.nodes() if node.groups]
     allocations = list(nomad.allocations())
-    held, failures = fleet.holds(allocations), explain.failures(job, nomad.evaluations(job))
+    held, failures = (
+        fleet.holds(allocations),
+        explain.failures(job, nomad.evaluations(job), nomad.queued(job)),
+    )
     own = (one for one in allocations if (one.namespace, one.job_id) == (job.namespace, job.id))
     placed = {one.task_group for one in own}
     return [

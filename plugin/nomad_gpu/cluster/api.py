@@ -10,7 +10,7 @@ import msgspec
 
 from nomad_gpu.agent.api import Api, DeniedError, StatusError, TlsError
 from nomad_gpu.cluster import rights
-from nomad_gpu.cluster.records import LIVE, Allocation, Evaluation, Job, Node, NodeStats
+from nomad_gpu.cluster.records import LIVE, Allocation, Evaluation, Job, Node, NodeStats, Summary
 from nomad_gpu.errors import Error
 
 _T = TypeVar("_T")
@@ -69,6 +69,12 @@ class Nomad:
             if error.status == 404:
                 return None
             raise
+
+    def queued(self, job: Job) -> dict[str, int]:
+        """By task group. A blocked evaluation goes on telling what was so when it was made."""
+        path = f"job/{_name(job.id)}/summary"
+        found = self._ask(path, Summary, _READ_JOBS, namespace=job.namespace)[0]
+        return {group: counts.queued for group, counts in (found.summary or {}).items()}
 
     def stats(self, node_id: str) -> NodeStats:
         """Empty if the node does not answer."""

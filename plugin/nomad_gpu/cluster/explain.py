@@ -2,7 +2,7 @@
 and the first that lets nothing through is the cause."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
@@ -35,6 +35,7 @@ Cause = Literal[
     "nodes-unavailable",
     "not-the-gpus",
     "placed",
+    "not-running",
     "fits",
 ]
 
@@ -59,11 +60,15 @@ class _Offer(NamedTuple):
         return sum(one.healthy for one in self.instances)
 
 
-def failures(job: Job, evaluations: Collection[Evaluation]) -> dict[str, Failure]:
+def failures(
+    job: Job, evaluations: Collection[Evaluation], queued: Mapping[str, int]
+) -> dict[str, Failure]:
     """By task group. A system job has no blocked evaluation, so its latest speaks."""
-    waiting = [one for one in evaluations if one.status == "blocked" or job.type.startswith("sys")]
+    system = job.type.startswith("sys")
+    waiting = [one for one in evaluations if one.status == "blocked" or system]
     latest = max(waiting, key=lambda one: one.modify_index, default=None)
-    return (latest and latest.failures) or {}
+    found = (latest and latest.failures) or {}
+    return {group: its for group, its in found.items() if system or queued.get(group)}
 
 
 def task_group(
@@ -76,6 +81,8 @@ def task_group(
     placed: bool,
 ) -> list[Verdict]:
     """`failure` is the scheduler's own account, if the group waits."""
+    if job.stop or (job.status == "dead" and not failure):
+        return [Verdict("not-running", "the job has been stopped, or has ended", "run it again")]
     if not group.requests:
         what = "it has no device block, so it gets no GPU"
         return [
@@ -113,6 +120,13 @@ def explain(
     if not roomy:
         what = "each device block could be served, but no one node has enough free for all of them"
         return [Verdict("not-together", what, "wait, or put the tasks in groups of their own")]
+    # Nomad counts a node as short of this dimension only once it has met the job's constraints.
+    if failure and any(one.startswith("devices") for one in failure.dimension_exhausted or ()):
+        has_room = {node.id for node in roomy}
+        full = [one for its in offers for one in its if one.node.id not in has_room]
+        if full:
+            what = f"the nodes that it may use have too few free; {_holders(full, held)}"
+            return [Verdict("busy", what, "wait, stop one of those, or let it use other nodes")]
     where = f"enough GPUs are free on {some(node.name for node in roomy)}"
     return [_other_cause(where, failure) if failure else Verdict("fits", where, None)]
 
@@ -159,15 +173,16 @@ def _judge(
             "mend them; `nomad-gpu status --verbose` has each",
         )
     if not any(len(one.free) >= request.count for one in sound):
-        its = ((held.get((o.node.id, o.group.key), {}), o.instances) for o in sound)
-        holders = [
-            h for by_id, instances in its for one in instances for h in by_id.get(one.id, ())
-        ]
         most_free = max(len(one.free) for one in sound)
-        jobs = some(f"{holder.namespace}/{holder.job_id}" for holder in holders)
-        what = f"no group has more than {most_free} free; the rest are held by {jobs}"
+        what = f"no group has more than {most_free} free; {_holders(sound, held)}"
         return verdict("busy", what, "wait, stop one of those, or allow preemption")
     return None
+
+
+def _holders(offers: Iterable[_Offer], held: Holds) -> str:
+    its = ((held.get((one.node.id, one.group.key), {}), one.instances) for one in offers)
+    found = (h for by_id, instances in its for one in instances for h in by_id.get(one.id, ()))
+    return f"the rest are held by {some(f'{h.namespace}/{h.job_id}' for h in found) or 'nobody'}"
 
 
 def _no_such_device(name: str, groups: Collection[Group]) -> tuple[str, str]:

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from nomad_gpu.cluster.records import (
     Allocation,
-    Evaluation,
     Group,
     GroupKey,
     Instance,
@@ -126,17 +125,16 @@ def _tally_by(found: Iterable[Card], key: Callable[[Card], str]) -> dict[str, Ta
     return {name: _tally(parts[name]) for name in sorted(parts)}
 
 
-def waiting(evaluation: Evaluation, job: Job) -> Iterator[Waiting]:
+def waiting(job: Job, queued: Mapping[str, int]) -> Iterator[Waiting]:
     """Its task groups that wait and want a GPU, whatever they wait for."""
     for group in job.task_groups or ():
-        failure = (evaluation.failures or {}).get(group.name)
         wants = [
             str(one)
             for one in group.requests
             if "gpu" in one.name.lower() or VENDOR in one.name.lower()
         ]
-        if failure and wants:
-            yield Waiting(job.namespace, job.id, group.name, failure.coalesced_failures + 1, wants)
+        if queued.get(group.name) and wants:
+            yield Waiting(job.namespace, job.id, group.name, queued[group.name], wants)
 
 
 def _card(

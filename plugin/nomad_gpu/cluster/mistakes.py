@@ -21,6 +21,8 @@ _MOST_NAMED = 8
 
 def never_holds(constraint: Constraint, groups: Collection[Group]) -> tuple[str, str] | None:
     """What is wrong and what to write, if no other GPU of these kinds would do better."""
+    if not (constraint.left.startswith("${") or constraint.right.startswith("${")):
+        return "both of its sides are plain text", f'write "${{{constraint.left}}}"'
     for target in (constraint.left, constraint.right):
         if target.startswith("${") and all(resolve(target, group) is None for group in groups):
             return _unknown(target, groups)
@@ -81,6 +83,8 @@ def _mismatch(constraint: Constraint, left: Attribute, right: Attribute) -> tupl
             f"Nomad reads {constraint.right} as a number",
             f'write value = ">= {constraint.right}"',
         )
+    if operand == "regexp" and left.text is not None and right.text is None:
+        return f"Nomad reads {constraint.right} as {kind(right)}", f'write ".*{constraint.right}"'
     if operand in OF_TEXT and None in (left.text, right.text):
         return (
             f"{operand} needs text on both sides, and not {kind(right if left.text else left)}",

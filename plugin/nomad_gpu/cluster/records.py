@@ -112,12 +112,13 @@ class _Resources(_Record):
     devices: list[Request] | None = None
 
 
-class _Task(_Record):
-    resources: _Resources | None = None
-
-
 class _Meta(Struct, frozen=True):
     nomad_gpu_rescue: str | None = None
+
+
+class _Task(_Record):
+    resources: _Resources | None = None
+    meta: _Meta | None = None
 
 
 class _Reschedule(_Record):
@@ -141,10 +142,20 @@ class Job(_Record):
     id: str = field(name="ID")
     namespace: str = "default"
     type: str = "service"
+    status: str | None = None
+    stop: bool | None = None
     datacenters: list[str] | None = None
     node_pool: str = ""
     meta: _Meta | None = None
     task_groups: list[TaskGroup] | None = None
+
+
+class _Counts(_Record):
+    queued: int = 0
+
+
+class Summary(_Record):
+    summary: dict[str, _Counts] | None = None
 
 
 class _Given(_Record):
@@ -212,7 +223,6 @@ class Allocation(_Record):
 class Failure(_Record):
     """The scheduler's account of a task group that it could not place."""
 
-    coalesced_failures: int = 0
     constraint_filtered: dict[str, int] | None = None
     dimension_exhausted: dict[str, int] | None = None
     quota_exhausted: list[str] | None = None

@@ -1,5 +1,6 @@
 """Decides which allocations are to leave their GPUs. To move a sound task is the worst mistake."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -15,7 +16,6 @@ RECENT_SECONDS = 600.0  # faults that begin this close together count as one eve
 RATE_SECONDS = 60.0
 
 _RUINOUS = {code for code, row in reasons.TABLE.items() if row.effect == Effect.RUINOUS}
-_FINAL = {reasons.XID.code, reasons.DOUBLE_BIT_ECC.code, reasons.UNAVAILABLE.code}
 
 Offer = tuple[str, GroupKey, str]  # a node's ID, a group and a device's ID
 
@@ -75,7 +75,8 @@ def most_failed(gpus: int) -> int:
 class Triage:
     def __init__(self, moves_a_minute: int) -> None:
         self._rate = moves_a_minute
-        self._since: dict[tuple[str, str], float] = {}
+        self._began: dict[tuple[str, str], float] | None = None  # by card
+        self._since: dict[tuple[str, str], float] = {}  # by device, with no look missed
         self._moved: dict[str, float] = {}
 
     def decide(
@@ -86,7 +87,8 @@ class Triage:
         now: float,
     ) -> Decision:
         """`now` is the Unix time at which the faults were asked for."""
-        self._since = {one.identity: self._since.get(one.identity, now) for one in found.values()}
+        devices = {(one.node_id, one.gpu) for one in found.values()}
+        self._since = {device: self._since.get(device, now) for device in devices}
         cases = sorted(_cases(found, allocations), key=lambda case: case.allocation.id)
         # Nomad's own record counts too, so that the rate holds across restarts and copies.
         moves = {
@@ -114,18 +116,20 @@ class Triage:
         """Nothing shows that a fault has lasted through a time when nobody looked."""
         self._since.clear()
 
-    def _failed_at_once(self, found: Iterable[Fault], live: Collection[Case], now: float) -> int:
-        """A cordon shows that an operator knows of the fault."""
-        unknown = (one for one in found if reasons.CORDONED.code not in one.codes)
-        recent = {
-            one.identity for one in unknown if now - self._since[one.identity] < RECENT_SECONDS
-        }
-        return len(recent | {case.fault.identity for case in live})
+    def _failed_at_once(self, found: Collection[Fault], live: Collection[Case], now: float) -> int:
+        """Those that are new and have no cordon, or that have work to be moved."""
+        cards, before = {one.identity for one in found}, self._began
+        if before is None:  # at the first look, an idle one may have been dead for weeks
+            before = dict.fromkeys(cards - {case.fault.identity for case in live}, -math.inf)
+        began = self._began = {card: before.get(card, now) for card in cards}
+        unknown = {one.identity for one in found if reasons.CORDONED.code not in one.codes}
+        recent = {card for card in unknown if now - began[card] < RECENT_SECONDS}
+        return len(recent | {one.fault.identity for one in live if not _exemption(one.allocation)})
 
     def _is_certain(self, case: Case, now: float) -> bool:
-        lasted = now - self._since[case.fault.identity] >= LASTING_SECONDS
+        lasted = now - self._since[case.fault.node_id, case.fault.gpu] >= LASTING_SECONDS
         old_enough = case.started is not None and now - case.started >= RUN_SECONDS
-        return old_enough and (lasted or bool(_FINAL.intersection(case.fault.codes)))
+        return old_enough and (lasted or bool(reasons.FINAL.intersection(case.fault.codes)))
 
 
 def _cases(found: Mapping[Offer, Fault], allocations: Iterable[Allocation]) -> Iterator[Case]:
@@ -138,7 +142,8 @@ def _cases(found: Mapping[Offer, Fault], allocations: Iterable[Allocation]) -> I
                 cases.append(Case(allocation, fault, started))
         if cases:
             yield max(
-                cases, key=lambda c: (bool(c.started), bool(_FINAL.intersection(c.fault.codes)))
+                cases,
+                key=lambda c: (bool(c.started), bool(reasons.FINAL.intersection(c.fault.codes))),
             )
 
 
@@ -156,10 +161,9 @@ def _exemption(allocation: Allocation) -> str | None:
     if job.type not in ("batch", "service"):
         return f"Nomad would not replace an allocation of a {job.type} job"
     said = (meta.nomad_gpu_rescue for meta in (group.meta, job.meta) if meta)
-    if next((word for word in said if word is not None), "true").strip().lower() not in (
-        "true",
-        "1",
-    ):
+    words = [next((word for word in said if word is not None), None)]
+    words += (task.meta.nomad_gpu_rescue for task in group.tasks or () if task.meta)
+    if any(word is not None and word.strip().lower() not in ("true", "1") for word in words):
         return "its job opts out"
     policy = group.reschedule_policy
     if job.type == "batch" and not (policy and (policy.attempts or policy.unlimited)):

@@ -193,6 +193,8 @@ MISSED_XID = _degraded(
 XID = _row("xid", "Xid {number}, {meaning}", "{remedy}", Effect.RUINOUS)
 DOUBLE_BIT_ECC = _row("double-bit-ecc", "double-bit ECC error", _RESET, Effect.RUINOUS)
 UNAVAILABLE = _row("unavailable", "the driver reports the GPU unavailable", _RESET, Effect.RUINOUS)
+# No later reading undoes these.
+FINAL = frozenset(row.code for row in (XID, DOUBLE_BIT_ECC, UNAVAILABLE))
 
 # Nomad could book it twice.
 CHANGING_FORM = _row(

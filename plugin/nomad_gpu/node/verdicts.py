@@ -54,6 +54,10 @@ def _against(state: State, device: Device, booking: tuple[Reason, ...]) -> list[
     # `reset-health` clears both kinds, so a fault must not hide the need to drain.
     if all(why.degrades for why in found):
         found += (*booking, *reasons.weigh(_faults(state, device), ignored, fatal))
+    elif state.obstacle not in (reasons.RELEASED, reasons.DISABLED):
+        # A fault that has taken NVML down with it is what tells `rescue` that work is lost.
+        faults = state.health(device.gpu).against(device.part)
+        found += reasons.weigh((why for why in faults if why.code in reasons.FINAL), ignored, fatal)
     # What is merely the effect of a fault would only hide it.
     for doubt in reasons.weigh(_doubts(state, device), ignored, fatal):
         if all(why.degrades for why in found):
