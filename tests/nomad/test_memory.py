@@ -126,15 +126,17 @@ def test_in_doubt_it_only_warns(new_node, cleanup):
     node.use(peak, 2048)
     time.sleep(1)
     node.use(peak, 1024)
-    until(lambda: len(node.overruns) == 4)
+    until(lambda: len(node.overruns) == 3)  # and nobody is blamed for the stranger
     words = {
         of_mps["ID"]: "MPS",
         both["ID"]: "also holds",
         victim["ID"]: "overrides",
-        idle["ID"]: "not in a cgroup",
     }
     assert all(words[allocation] in why for allocation, why in node.overruns.items())
     holds(lambda: all(map(alive, [peak, client, mixed, modest, intruder, stranger])), 3)
+    assert set(doctor(agent)) == {"limits-not-kept", "memory-taken"}
+    node.use(mixed, 4096)
+    until(lambda: exported(node, "memory_overrun_bytes")[both["ID"]] == 4 * 2**30)
     node.use(client, 2048)  # the doubt ends, and the overrun does not
     until(lambda: not alive(client), 5)
     assert set(exported(node, "memory_overruns_total").values()) == {0, 1}

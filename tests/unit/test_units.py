@@ -58,6 +58,7 @@ def test_a_held_card_is_not_offered_in_units_too():
 
 def test_replicas_are_no_units_whatever_their_type():
     assert shares.reserved([hold(f"{A.uuid}::0", kind="gpu-memory")]) == {}
+    assert shares.reserved([hold(f"{A.uuid}::0", "Laptop GPU", kind="gpu-memory")]) == {}
     assert shares.reserved([unit(), unit()]) == {A.uuid: {unit().holder: 2 * GIB}}
 
 
@@ -117,6 +118,12 @@ def test_an_override_casts_doubt_wherever_it_may_lead(override, doubted):
     assert tenants.tenants([PLAIN, BOXED], [override]).overridden == doubted
 
 
+def test_a_cgroups_name_cannot_add_a_line(tmp_path):
+    (tmp_path / "7").mkdir()
+    (tmp_path / "7/cgroup").write_bytes(b"0::/own/x\r0::/nomad.slice/share.slice/one.main.scope\n")
+    assert processes.task_of(7, tenants.tenants([PLAIN], []), tmp_path) is None
+
+
 def test_a_guess_never_adds_to_what_is_certain():
     own, liar = Use(Process(1, GIB), PLAIN), Use(Process(2, GIB), None, "one")
     assert shares.apportion([own, liar], ["one"]) == {"one": [own], None: [liar]}
@@ -126,12 +133,15 @@ def test_a_guess_never_adds_to_what_is_certain():
 def test_only_certainty_ends_a_process():
     sure = Use(Process(1, GIB, mps=False), PLAIN)
 
-    def doubt(use=sure, holds=(), known=None):
-        return shares.doubt(unit().holder, [sure, use], [unit(), *holds], known or Tenants())
+    def doubt(use=sure, holds=(), known=None, mps=False):
+        return shares.doubt(
+            unit().holder, [sure, use], [unit(), *holds], known or Tenants(), mps_on_card=mps
+        )
 
     assert doubt(holds=[hold(B.uuid, allocation="neighbour")]) is None
     assert doubt(sure._replace(task=None))
-    assert doubt(sure._replace(serves_mps=True))
+    assert doubt(sure._replace(named_as_mps=True), mps=True)
+    assert not doubt(sure._replace(named_as_mps=True))
     assert doubt(Use(Process(2, 0, mps=True), PLAIN))
     assert doubt(Use(Process(2, 0, mps=None), PLAIN))
     assert doubt(holds=[hold(B.uuid, allocation="one")])
@@ -150,7 +160,7 @@ def test_a_peak_is_forgiven_and_a_lasting_overrun_is_told_once():
 def test_a_process_that_is_not_the_tasks_is_never_signalled():
     own = tenants.cgroup_of(Path("/proc/self/cgroup").read_text())
     with subprocess.Popen(["sleep", "0.3"]) as spared, subprocess.Popen(["sleep", "9"]) as ended:
-        processes.end(spared.pid, PLAIN, Tenants({own: BOXED}))
+        assert not processes.end(spared.pid, PLAIN, Tenants({own: BOXED}))
         processes.end(ended.pid, PLAIN, Tenants({own: PLAIN}))
     assert (spared.returncode, ended.returncode) == (0, -9)
 

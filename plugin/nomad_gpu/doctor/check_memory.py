@@ -23,8 +23,14 @@ def limits(nvml: Nvml) -> Iterator[Finding]:
         found.append(warning("limits-not-kept", message, sentence(why.remedy)))
     for uuid, account in accounts.items():
         if not account.measured:
-            message = f"{short[uuid]}: the driver does not tell what each process uses, as on WSL"
-            found.append(warning("limits-not-kept", message, "Have each job limit itself."))
+            message = f"{short[uuid]}: the driver does not tell what each process uses"
+            found.append(
+                warning("limits-not-kept", message, "Look in the agent's log. WSL never does.")
+            )
+        holders = {share.holder for share in account.shares}
+        for overrun in (o for o in account.overruns if kills and o.spared and o.holder in holders):
+            message = f"{overrun.holder} went over its share, and was spared: {overrun.spared}"
+            found.append(warning("limits-not-kept", message, "Mend that, or stop the allocation."))
         if account.others_bytes:
             message = (
                 f"{short[uuid]}: processes with no share use {account.others_bytes // MIB} MiB"

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from itertools import count
 
+SHORTEST = 12  # characters of a UUID that stand for it
+
 _PCI = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 _EXAMPLE = "00000000-0000-0000-0000-000000000000"
 # Early drivers named a slice after its parent: MIG-GPU-<uuid>/<instance>/<instance>.
@@ -38,7 +40,7 @@ def any_matches(selectors: Iterable[str], uuid: str, pci: str | None) -> bool:
 def short(uuids: Iterable[str]) -> dict[str, str]:
     """The start of each, long enough to tell them all apart."""
     every = set(uuids)
-    length = next(n for n in count(12) if len({uuid[:n] for uuid in every}) == len(every))
+    length = next(n for n in count(SHORTEST) if len({uuid[:n] for uuid in every}) == len(every))
     return {uuid: uuid[:length] for uuid in every}
 
 

@@ -10,19 +10,21 @@ from msgspec.structs import replace
 from nomad_gpu.gpu import units
 from nomad_gpu.gpu.holds import Hold, Holder
 from nomad_gpu.gpu.ids import uuid_of
-from nomad_gpu.gpu.records import GIB, Process
+from nomad_gpu.gpu.records import GIB, Gpu, Process
 from nomad_gpu.gpu.tenants import Task, Tenants
 
 GRACE_SECONDS = 1.5  # so that one look never decides. With looks up to 2 s apart, 4 s in all
 REMEMBERED_SECONDS = 3600.0
 MOST_REMEMBERED = 64  # for each card
 
+_VOLTA = 7.0
+
 
 class Use(NamedTuple):
     process: Process
     task: Task | None  # whose it is, beyond doubt
     guess: str | None = None  # or else the allocation that it appears to be of
-    serves_mps: bool = False
+    named_as_mps: bool = False  # as its server is, though any process can take that name
 
 
 class Share(Struct, frozen=True):
@@ -81,18 +83,28 @@ def total(uses: Iterable[Use]) -> int:
 
 
 def doubt(
-    holder: Holder, uses: Collection[Use], holds: Iterable[Hold], known: Tenants
+    holder: Holder,
+    uses: Collection[Use],
+    holds: Iterable[Hold],
+    known: Tenants,
+    *,
+    mps_on_card: bool,
 ) -> str | None:
     """Why these processes must not be ended, though they are over their holder's share."""
     if holder.alloc_id in known.overridden:
         return "a job on this node overrides its cgroup"
     if not all(use.task for use in uses):
         return "its processes are not in a cgroup that is known to be its own"
-    if any(use.process.mps is not False or use.serves_mps for use in uses):
+    if any(use.process.mps is not False or (use.named_as_mps and mps_on_card) for use in uses):
         return "it uses MPS, or may, and to end it could end its neighbours"
     if any(hold.holder == holder and not is_unit(hold) for hold in holds):
         return "it also holds a GPU that is not in units"
     return None
+
+
+def may_have_mps(gpu: Gpu, running: Iterable[Process]) -> bool:
+    """Before Volta the driver lists only the server, and none of its clients (nvml.h)."""
+    return (gpu.compute_capability or 0) < _VOLTA or any(one.mps is not False for one in running)
 
 
 def remember(earlier: Collection[Overrun], new: Overrun, *, again: bool) -> tuple[Overrun, ...]:

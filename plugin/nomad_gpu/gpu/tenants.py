@@ -2,7 +2,7 @@
 Podman made for its tasks. Paths count only whole, since a task may name cgroups below its own."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from msgspec import Struct
 
@@ -39,6 +39,7 @@ class Tenants(Struct, frozen=True):
 
     by_cgroup: dict[str, Task] = {}
     overridden: frozenset[str] = frozenset()  # allocations whose cgroups prove nothing
+    overriding: frozenset[str] = frozenset()  # those that chose their own
 
     def task_in(self, cgroup: str) -> Task | None:
         return next(
@@ -46,7 +47,7 @@ class Tenants(Struct, frozen=True):
         )
 
 
-def tenants(tasks: Collection[Task], overrides: Iterable[tuple[str, str]]) -> Tenants:
+def tenants(tasks: Collection[Task], overrides: Collection[tuple[str, str]]) -> Tenants:
     """`overrides` has each cgroup that a job on the node chose for itself, after its allocation.
 
     One that is no plain path could lead anywhere, by a variable or a link.
@@ -60,7 +61,7 @@ def tenants(tasks: Collection[Task], overrides: Iterable[tuple[str, str]]) -> Te
             if anywhere or task.alloc_id == alloc_id or (task.container or task.alloc_id) in path
         }
     by_cgroup = {path: task for task in tasks for path in task.cgroups}
-    return Tenants(by_cgroup, frozenset(overridden))
+    return Tenants(by_cgroup, frozenset(overridden), frozenset(one for one, _ in overrides))
 
 
 def cgroup_of(listing: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from nomad_gpu.gpu import reasons
+from nomad_gpu.gpu import reasons, selectors
 from nomad_gpu.gpu.devices import Device
 from nomad_gpu.gpu.reasons import Reason
 from nomad_gpu.gpu.records import GIB
@@ -35,4 +35,5 @@ def group_name(model: str, short_uuid: str) -> str:
 
 def are_units(kind: str, name: str, uuid: str) -> bool:
     """Of a group's IDs. The type alone cannot tell, since `shared_type` may be any word."""
-    return kind == TYPE and uuid.startswith(name.rpartition(" ")[2] or " ")
+    last = name.rpartition(" ")[2]
+    return kind == TYPE and uuid.startswith(last) and last.startswith(uuid[: selectors.SHORTEST])

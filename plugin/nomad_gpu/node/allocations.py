@@ -15,7 +15,7 @@ _ALLOCATION_MOUNT = re.compile(rf"^\S+ \S+ \S+ \S*/({_ID})/alloc ", re.MULTILINE
 _VARIABLE = re.compile(rf"(?:^|\0)NOMAD_ALLOC_ID=({_ID})\0")
 
 
-def allocation_of(pid: int, proc: Path = Path("/proc")) -> str | None:
+def allocation_of(pid: int, proc: Path = Path("/proc"), *, by_variable: bool = True) -> str | None:
     """For display only. NVML's process IDs may be stale, or of another namespace."""
     cgroups = _read(proc, pid, "cgroup")
     if task := _TASK_CGROUP.search(cgroups):
@@ -25,7 +25,7 @@ def allocation_of(pid: int, proc: Path = Path("/proc")) -> str | None:
         if mounted:
             return mounted.pop() if len(mounted) == 1 else None
     # An agent that is not root makes no cgroups, and old ones gave them random names.
-    variable = _VARIABLE.search(_read(proc, pid, "environ"))
+    variable = _VARIABLE.search(_read(proc, pid, "environ")) if by_variable else None
     return variable[1] if variable else None
 
 
@@ -41,6 +41,6 @@ def memory_by_allocation(processes: Iterable[Process]) -> dict[str | None, int |
 
 def _read(proc: Path, pid: int, name: str) -> str:
     try:
-        return (proc / str(pid) / name).read_text(errors="replace")
+        return (proc / str(pid) / name).read_bytes().decode(errors="replace")  # "\r" is no newline
     except OSError:
         return ""

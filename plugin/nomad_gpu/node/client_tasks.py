@@ -24,6 +24,7 @@ class _Config(Struct):
 
 
 class _Task(Record):
+    driver: str
     config: _Config | None
 
 
@@ -90,7 +91,8 @@ def _task(alloc_id: str, name: str, stored: Contents) -> Task:
 def _overrides(stored: Contents, group: str) -> Iterator[str]:
     entry = decode(stored, b"alloc", _Entry)
     groups = entry.alloc.job.task_groups if entry else ()
-    for config in (task.config for one in groups if one.name == group for task in one.tasks):
+    tasks = (task for one in groups if one.name == group for task in one.tasks)
+    for config in (task.config for task in tasks if task.driver == "raw_exec"):  # no other has them
         yield from _paths([config.cgroup_v1_override, config.cgroup_v2_override] if config else [])
 
 

@@ -43,24 +43,31 @@ def obstacle() -> Reason | None:
     return None
 
 
-def identify(process: Process, tenants: Tenants) -> Use | None:
-    """None if it has ended. The driver may list it for a while yet."""
+def identify(process: Process, tenants: Tenants, *, has_cgroups: bool) -> Use | None:
+    """None if it has ended. The driver may list it for a while yet. This can block."""
+    pid = process.pid
     try:
-        task, name = _task_of(process.pid, tenants), Path(f"/proc/{process.pid}/comm").read_bytes()
+        task, name = task_of(pid, tenants), Path(f"/proc/{pid}/comm").read_bytes()
     except OSError:
         return None
-    guess = None if task else allocation_of(process.pid)
+    guess = None if task else allocation_of(pid, by_variable=False)
+    # Anyone can set the variable, so it counts only for tasks that have no cgroup to go by.
+    if not (task or guess) and (tenants.overriding or not has_cgroups):
+        claimed = allocation_of(pid)
+        guess = claimed if claimed in tenants.overriding or not has_cgroups else None
     return Use(process, task, guess, name.startswith(b"nvidia-cuda-mps"))
 
 
-def end(pid: int, task: Task, tenants: Tenants) -> None:
-    """If it is still that task's. The pidfd comes first, so the process whose cgroup is read is
-    the one that is signalled, or else none is. Raises OSError."""
+def end(pid: int, task: Task, tenants: Tenants) -> bool:
+    """Unless it is no longer that task's. The pidfd comes first, so the process whose cgroup is
+    read is the one that is signalled, or else none is. Raises OSError."""
     with suppress(ProcessLookupError, FileNotFoundError), ExitStack() as opened:
         descriptor = os.pidfd_open(pid)
         opened.callback(os.close, descriptor)
-        if _task_of(pid, tenants) == task:
-            signal.pidfd_send_signal(descriptor, signal.SIGKILL)
+        if task_of(pid, tenants) != task:
+            return False
+        signal.pidfd_send_signal(descriptor, signal.SIGKILL)
+    return True
 
 
 def tell(task: Task, line: str) -> None:
@@ -82,5 +89,7 @@ def tell(task: Task, line: str) -> None:
             os.write(pipe, f"{line}\n".encode())
 
 
-def _task_of(pid: int, tenants: Tenants) -> Task | None:
-    return tenants.task_in(cgroup_of(Path(f"/proc/{pid}/cgroup").read_text(errors="replace")))
+def task_of(pid: int, tenants: Tenants, proc: Path = Path("/proc")) -> Task | None:
+    # As bytes: a cgroup's name may have a carriage return, which text mode takes for a new line.
+    listing = (proc / str(pid) / "cgroup").read_bytes().decode(errors="replace")
+    return tenants.task_in(cgroup_of(listing))

@@ -1,6 +1,8 @@
 """Holds each allocation to the GPU memory that it reserved."""
 
+import asyncio
 import logging
+import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -16,6 +18,7 @@ from nomad_gpu.node.node import Node
 
 _IDLE_SECONDS = 10.0  # between looks at a card that nobody holds
 _FRESH_SECONDS = 2.5  # no older figure ends a process
+_DYING_SECONDS = 30.0  # after that, a process that was killed counts again
 _REFUSED = "the kernel refused the signal"
 
 log = logging.getLogger(__name__)
@@ -26,7 +29,8 @@ class _Card:
         self.read_at: float | None = None
         self.patience = Patience()
         self.overruns: tuple[Overrun, ...] = ()
-        self.ended: set[int] = set()  # the driver lists them until it has freed their memory
+        self.ended: dict[int, float] = {}  # when. The driver lists them until they are gone
+        self.certain: set[str | None] = set()  # allocations with a process that is surely theirs
         self.known: dict[int, Use | None] = {}  # saves reading /proc, but no kill goes by it
 
 
@@ -47,7 +51,7 @@ class Warden:
             if groups or node.accounts:
                 self._follow_holders()
                 cards = ((one, len(group.ids(one))) for group in groups for one in group.devices)
-                node.accounts = {card.uuid: self._look(card, size) for card, size in cards}
+                node.accounts = {card.uuid: await self._look(card, size) for card, size in cards}
                 for gone in self._cards.keys() - node.accounts.keys():
                     del self._cards[gone]
             if any(any(card.patience.since) for card in self._cards.values()):
@@ -73,7 +77,7 @@ class Warden:
             log.warning("no task is held to its share of GPU memory: %s", problem)
         node.limits_problem = problem
 
-    def _look(self, device: Device, units: int) -> Account:
+    async def _look(self, device: Device, units: int) -> Account:
         state, card, now = self._node.state, self._cards[device.uuid], time.monotonic()
         reserved = self._reserved.get(device.uuid, Counter[Holder]())
         card.overruns = shares.still_told(card.overruns, reserved, time.time())
@@ -83,29 +87,33 @@ class Warden:
             card.patience = Patience()
             unmeasured = tuple(Share(*its) for its in reserved.items())
             hidden = running is None and read_at is not None and now - read_at < _FRESH_SECONDS
+            hidden |= self._node.supervisor.plan.avoid_processes
             return Account(units, unmeasured, card.overruns, measured=not hidden)
-        uses = self._apportion(card, running, reserved)
+        uses = await self._apportion(card, running, reserved)
         if read_at != card.read_at and read_at and now - read_at < _FRESH_SECONDS:
             card.read_at = read_at
-            self._judge(device, running, uses, read_at)
+            await self._judge(device, running, uses, read_at)
         measured = all(process.memory_bytes is not None for process in running)
         used = {key: shares.total(its) if measured else None for key, its in uses.items()}
         found = (Share(holder, size, used[holder.alloc_id]) for holder, size in reserved.items())
         return Account(units, tuple(found), card.overruns, used[None], measured)
 
-    def _apportion(
+    async def _apportion(
         self, card: _Card, running: Collection[Process], holders: Collection[Holder]
     ) -> dict[str | None, list[Use]]:
-        card.ended.intersection_update(process.pid for process in running)
+        now, tenants, root = time.monotonic(), self._tenants, not os.geteuid()
+        card.ended = {pid: when for pid, when in card.ended.items() if now - when < _DYING_SECONDS}
         living = {process.pid: process for process in running if process.pid not in card.ended}
-        card.known = {
-            pid: card.known[pid] if pid in card.known else processes.identify(one, self._tenants)
-            for pid, one in living.items()
-        }
+        card.known = {pid: use for pid, use in card.known.items() if pid in living}
+        if new := [process for pid, process in living.items() if pid not in card.known]:
+            # A process that is stuck in the driver can hold up a read of its /proc.
+            card.known |= await asyncio.to_thread(
+                lambda: {one.pid: processes.identify(one, tenants, has_cgroups=root) for one in new}
+            )
         uses = [use._replace(process=living[pid]) for pid, use in card.known.items() if use]
         return shares.apportion(uses, (holder.alloc_id for holder in holders))
 
-    def _judge(
+    async def _judge(
         self,
         device: Device,
         running: Collection[Process],
@@ -119,6 +127,12 @@ class Warden:
         holders = {holder.alloc_id: holder for holder in reserved}
         limits = {None: 0} | {holder.alloc_id: size for holder, size in reserved.items()}
         over = [key for key, its in uses.items() if shares.total(its) > limits[key]]
+        certain: set[str | None] = {
+            key for key, its in uses.items() if key and any(use.task for use in its)
+        }
+        for key in certain - card.certain:  # time that a guess has run up does not count
+            card.patience.since.pop(key, None)
+        card.certain = certain
         # A doubt may end, so an allocation that was spared is judged again at every look.
         lasting = [
             key for key in card.patience.look(over, read_at) if key or key not in card.patience.told
@@ -126,7 +140,10 @@ class Warden:
         if not lasting:
             return
         card.known.clear()
-        afresh = self._apportion(card, running, reserved)
+        afresh = await self._apportion(card, running, reserved)
+        if time.monotonic() - read_at >= _FRESH_SECONDS:
+            return
+        mps = shares.may_have_mps(device.gpu, running)
         for key in (key for key in lasting if shares.total(afresh[key]) > limits[key]):
             if key is None:
                 card.patience.told[key] = "outsiders"
@@ -136,17 +153,23 @@ class Warden:
                     "processes with no share take GPU memory", extra=details | {"pids": pids}
                 )
             else:
-                self._overrun(device, holders[key], limits[key], afresh[key])
+                self._overrun(device, holders[key], limits[key], afresh[key], mps=mps)
 
-    def _overrun(self, device: Device, holder: Holder, limit: int, uses: list[Use]) -> None:
+    def _overrun(
+        self, device: Device, holder: Holder, limit: int, uses: list[Use], *, mps: bool
+    ) -> None:
         card, used = self._cards[device.uuid], shares.total(uses)
-        spared = shares.doubt(holder, uses, self._node.state.ledger.holds or (), self._tenants)
+        spared = shares.doubt(
+            holder, uses, self._node.state.ledger.holds or (), self._tenants, mps_on_card=mps
+        )
         if self._node.settings.memory_overrun == "warn":
             spared = 'memory_overrun is "warn"'
         elif self._obstacle:
             spared = self._obstacle.what
         earlier = card.patience.told.get(holder.alloc_id)
         if earlier and (spared or earlier == _REFUSED):
+            going_on = Overrun(holder, limit, used, time.time(), spared or earlier)
+            card.overruns = shares.remember(card.overruns, going_on, again=True)
             return
         # First, while the task still keeps the pipe open.
         for task in {use.task for use in uses if use.task}:
@@ -177,9 +200,8 @@ class Warden:
         problem = None
         for use in uses:
             try:
-                if use.task:
-                    processes.end(use.process.pid, use.task, self._tenants)
-                card.ended.add(use.process.pid)
+                if use.task and processes.end(use.process.pid, use.task, self._tenants):
+                    card.ended[use.process.pid] = time.monotonic()
             except OSError as error:
                 log.error("cannot signal", extra={"pid": use.process.pid, "error": str(error)})
                 problem = _REFUSED
