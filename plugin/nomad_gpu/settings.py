@@ -38,6 +38,13 @@ def _gpu_ids(entries: list[str]) -> tuple[str, ...]:
     return tuple(parsed)
 
 
+def _ignored_ids(entries: list[str]) -> tuple[str, ...]:
+    """HashiCorp's plugin takes any text, and its sample has "uuid1". Such an entry is kept in
+    quotes, so it matches nothing and is warned of. One that is meant for a real GPU is refused."""
+    meant = re.compile(r"\s*(gpu|mig|all\b|\d)|.*([:,*]|[0-9a-f]{8})", re.IGNORECASE | re.DOTALL)
+    return tuple(_gpu_ids([entry])[0] if meant.match(entry) else _show(entry) for entry in entries)
+
+
 def _gpu_ids_or_all(entries: list[str]) -> tuple[str, ...]:
     if "all" not in (entry.strip().lower() for entry in entries):
         return _gpu_ids(entries)
@@ -125,7 +132,7 @@ def _address(text: str) -> tuple[str, int] | None:
 class Settings:
     enabled: bool = _setting("bool", True, False, bool)
     ignored_gpu_ids: tuple[str, ...] = _setting(
-        "list(string)", [], ["GPU-fef8089b", "0000:3b:00.0"], _gpu_ids
+        "list(string)", [], ["GPU-fef8089b", "0000:3b:00.0"], _ignored_ids
     )
     fingerprint_period: float = _setting("string", "1m", "30s", durations.parse)
     nvml_library: Path | None = _setting("string", "", "/usr/lib/libnvidia-ml.so.1", _optional_path)

@@ -34,6 +34,7 @@ def check_demo(result):
     assert "The GPUs are SIMULATED" in result.stdout
     assert "Power usage         = 23 / 250 W" in result.stdout
     assert HELLO in result.stdout
+    assert "= /dev/" not in result.stdout
     assert "\n  held by default/hello-gpu, allocation " in result.stdout
 
 
@@ -96,6 +97,15 @@ def test_it_uses_the_machines_own_gpus_if_it_has_any(simulate, sandbox_for, noma
         assert "held by default/hello-gpu" in result.stdout
     else:
         check_demo(result)
+
+
+def test_without_nvidia_support_it_stops_at_once():
+    script = "import sys; sys.modules['pynvml'] = None; from nomad_gpu.cli.main import main; "
+    script += "sys.exit(main(['demo']))"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=10, check=False
+    )
+    assert (done.returncode, done.stdout, "nvidiaGpuSupport" in done.stderr) == (1, "", True)
 
 
 def test_keep_runs_until_interrupted_and_then_cleans_up(new_folder, nomad):

@@ -2,6 +2,7 @@ import os
 import socket
 import subprocess
 
+import psutil
 import pytest
 
 from tests.support.metrics import scrape, start, values
@@ -86,3 +87,13 @@ def test_what_operators_alert_on(new_plugin):
         spec.library_version = spec.driver_version = "590.48.01"
     until(lambda: values(plugin, "plugin_info", driver_version="590.48.01"))
     assert values(plugin, "worker_restarts_total") == [0]
+
+
+def test_slow_clients_keep_no_scrape_out(new_plugin, cleanup):
+    plugin = start(new_plugin("rtx2080"))
+    host, port = plugin.settings["metrics_address"].split(":")
+    for _ in range(40):
+        slow = plugin.sandbox.run(socket.create_connection, (host, int(port)))
+        cleanup.enter_context(slow).sendall(b"GET /metr")
+    assert values(plugin, "healthy") == [1]
+    assert psutil.Process(plugin.process.pid).num_threads() < 40

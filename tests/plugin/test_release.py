@@ -3,6 +3,7 @@
 import os
 import socket
 import stat
+import time
 
 from nomad_gpu.node import location
 from tests.support.prerequisites import need_root
@@ -79,3 +80,12 @@ def test_rubbish_and_a_deleted_socket_do_no_harm(new_plugin):
     assert exchange(plugin, b"x" * 200_000 + b"\n") == b""
     (plugin.state_dir / location.SOCKET).unlink()
     until(lambda: plugin.cli("list").returncode == 0 and plugin.cli("resume").returncode == 0)
+
+
+def test_a_release_that_is_over_at_once_says_so(new_plugin):
+    plugin = new_plugin("rtx2080").start()
+    for _ in range(3):
+        started = time.monotonic()
+        assert "ended already" in plugin.cli("release", "--for", "1ms").stderr
+        assert time.monotonic() - started < 10
+        until(lambda: plugin.healthy)

@@ -1,6 +1,7 @@
 """Reading an agent's config as Nomad does."""
 
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -237,3 +238,23 @@ def test_a_units_groups_count_for_its_user(tmp_path):
         "ExecStart=/bin/nomad agent\n"
     )
     assert {7, 44, 45} <= set(launches.installed([tmp_path]).user.groups)
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (None, "limit of 1 MiB"),
+        ('data_dir = "/a\\u0000b"', "NUL"),
+        ('{"data_dir": "/a\\u0000b"}', "NUL"),
+        ("a = " + "[" * 100_000, "limit of 64"),
+        ('{"a":' * 100_000, "limit of 64"),
+    ],
+    ids=range(5),
+)
+def test_input_beyond_the_limits_is_refused_at_once(tmp_path, content, reason):
+    path = tmp_path / "a.hcl"
+    path.write_text(content) if content else path.symlink_to("/dev/zero")
+    started = time.process_time()
+    (problem,) = files.load([tmp_path]).problems
+    assert reason in problem.reason
+    assert time.process_time() - started < 1

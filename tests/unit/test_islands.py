@@ -1,3 +1,4 @@
+import time
 from itertools import combinations
 
 import pytest
@@ -117,3 +118,13 @@ def test_large_machines_are_divided_quickly(size):
 def test_an_unknown_link_is_not_close():
     between = link(Gpu("GPU-a", 0), Gpu("GPU-b", 1))
     assert (between.label, between.closeness) == ("?", Closeness.NONE)
+
+
+@pytest.mark.parametrize("count", [16, 32, 64])
+def test_a_hypercube_is_divided_within_seconds(count):
+    edges = {
+        pair: 1 for pair in combinations(range(count), 2) if (pair[0] ^ pair[1]).bit_count() == 1
+    }
+    started = time.process_time()
+    assert [len(one) for one in divide(wired(count, edges), Closeness.NVLINK)] == [2] * (count // 2)
+    assert time.process_time() - started < 3

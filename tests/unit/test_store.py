@@ -33,6 +33,7 @@ def test_a_value_lasts_until_the_next_boot(tmp_path):
     [
         lambda text: b"",
         lambda text: text[:20],
+        lambda text: text.replace(b'"b"', b"[" * 100_000 + b"]" * 100_000),
         lambda text: b"\xff" + text,
         lambda text: text.replace(b'"b"', b"5"),
         lambda text: text.replace(b'"format": 1', b'"format": 2'),

@@ -33,11 +33,14 @@ class StatusError(Error):
 
 
 class Api:
-    def __init__(self, address: str, variables: Mapping[str, str], seconds: float) -> None:
+    def __init__(
+        self, address: str, variables: Mapping[str, str], seconds: float, *, any_name: bool = False
+    ) -> None:
         """`variables` are those of Nomad's own command line, such as NOMAD_TOKEN."""
         self._address = address.strip()
         self._variables = variables
         self._seconds = seconds
+        self._any_name = any_name  # it is enough that the certificate is the authority's
         self.local = False  # whether the last answer came from this machine
 
     def __str__(self) -> str:
@@ -101,6 +104,7 @@ class Api:
     def _tls(self) -> ssl.SSLContext:
         get = self._variables.get
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = not self._any_name
         if get("NOMAD_SKIP_VERIFY", "").lower() in ("1", "t", "true"):
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         loading = "NOMAD_CACERT" if get("NOMAD_CACERT") else "NOMAD_CAPATH"

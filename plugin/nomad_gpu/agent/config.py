@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from nomad_gpu.agent.syntax import Body, Item, bodies
+from nomad_gpu.agent.syntax import Body, Item, ParseError, bodies
 
 _SWITCHES = re.compile(r"dev(-\w+)?|client")
 
@@ -38,6 +38,7 @@ class Block(Struct, frozen=True):
     place: Place | None = None
     places: dict[str, Place] = {}  # of the keys in `config`
     strays: dict[str, Place] = {}  # keys beside `config`, which Nomad silently drops
+    lost: dict[str, Place] = {}  # keys of earlier blocks, which this one has replaced
 
 
 class Config(Struct, frozen=True):
@@ -55,6 +56,8 @@ class Config(Struct, frozen=True):
     http_addr: str = ""
     http_port: str = ""
     tls: bool = False
+    tls_files: dict[str, str] = {}
+    chroot_env: dict[str, Any] = {}
     places: dict[str, Place] = {}  # of data_dir, plugin_dir and client.enabled
     version: tuple[int, ...] = ()  # known only of a running agent
 
@@ -76,12 +79,23 @@ class Config(Struct, frozen=True):
         return all(problem.read_anyway for problem in self.problems)
 
     @property
+    def host(self) -> str:
+        """It may be a template."""
+        written = self.http_addr or self.bind_addr
+        return written if "{{" in written else next(iter(written.split()), "")
+
+    @property
+    def port(self) -> str:
+        return self.http_port or "4646"
+
+    @property
     def address(self) -> str:
-        host = next(iter((self.http_addr or self.bind_addr).split()), "")
-        if host in ("", "0.0.0.0", "::") or "{{" in host:  # only Nomad can fill in a template
-            host = "127.0.0.1"
+        return self.address_at("" if "{{" in self.host else self.host)
+
+    def address_at(self, host: str) -> str:
+        host = "127.0.0.1" if host in ("", "0.0.0.0", "::") else host
         host = f"[{host}]" if ":" in host and "[" not in host else host
-        return f"{'https' if self.tls else 'http'}://{host}:{self.http_port or 4646}"
+        return f"{'https' if self.tls else 'http'}://{host}:{self.port}"
 
 
 def merge(first: Config, second: Config) -> Config:
@@ -90,15 +104,22 @@ def merge(first: Config, second: Config) -> Config:
     plugins = dict(first.plugins)
     for label, block in second.plugins.items():
         if block.config or label not in plugins:  # settings are replaced whole, never by key
-            plugins[label] = block
+            plugins[label] = _replacing(plugins.get(label), block)
     return replace(
         replace(first, **later),
         files=first.files + second.files,
         problems=first.problems + second.problems,
         options=first.options | second.options,
+        tls_files=first.tls_files | second.tls_files,
+        chroot_env=first.chroot_env | second.chroot_env,
         places=first.places | second.places,
         plugins=plugins,
     )
+
+
+def _replacing(earlier: Block | None, block: Block) -> Block:
+    had = earlier.lost | earlier.places if earlier else {}
+    return replace(block, lost=block.lost | {k: v for k, v in had.items() if k not in block.config})
 
 
 def from_file(file: str, body: Body) -> Config:
@@ -108,7 +129,13 @@ def from_file(file: str, body: Body) -> Config:
         "plugin_dir": body.named("plugin_dir"),
         "client.enabled": client.named("enabled"),
     }
-    blocks = ((item, one) for item in body.inside("plugin").items for one in bodies(item.value))
+    plugins: dict[str, Block] = {}
+    for item in body.inside("plugin").items:
+        for one in bodies(item.value):
+            plugins[item.key] = _replacing(plugins.get(item.key), _block(file, item.line, one))
+    tls = {
+        key: _text(body.inside("tls").value(key)) for key in ("ca_file", "cert_file", "key_file")
+    }
     return Config(
         files=(file,),
         problems=tuple(_repeated(file, *named[key][:2]) for key in _twice(named)),
@@ -117,7 +144,9 @@ def from_file(file: str, body: Body) -> Config:
         client=_true(client.value("enabled")),
         client_state_dir=_text(client.value("state_dir")),
         options=_plain_keys(client.inside("options")),
-        plugins={item.key: _block(file, item.line, one) for item, one in blocks},
+        plugins=plugins,
+        tls_files={key: path for key, path in tls.items() if path},
+        chroot_env=_plain_keys(client.inside("chroot_env")),
         bind_addr=_text(body.value("bind_addr")),
         http_addr=_text(body.inside("addresses").value("http")),
         http_port=_text(body.inside("ports").value("http")),
@@ -155,6 +184,7 @@ def from_report(report: dict[str, Any]) -> Config:
         client=bool(client.get("Enabled")),
         client_state_dir=client.get("StateDir") or "",
         options=client.get("Options") or {},
+        chroot_env=client.get("ChrootEnv") or {},
         plugins={
             one["Name"]: Block({k: v for k, v in (one["Config"] or {}).items() if v is not None})
             for one in report.get("Plugins") or ()
@@ -195,6 +225,9 @@ def _plain(value: Any) -> Any:
 
 
 def _text(value: object) -> str:
+    """A path or an address."""
+    if isinstance(value, str) and "\0" in value:
+        raise ParseError(getattr(value, "line", 1), "a path or address has a NUL character")
     return str(value) if isinstance(value, str | int) else ""
 
 

@@ -2,13 +2,13 @@
 
 import codecs
 import os
-import stat
 from collections.abc import Iterable
 from functools import reduce
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from nomad_gpu import bounded
 from nomad_gpu.agent import config, syntax
 from nomad_gpu.agent.config import Config, Place, Problem
 
@@ -42,9 +42,7 @@ def _counts(entry: os.DirEntry[str]) -> bool:
 
 def _load_file(path: Path) -> Config:
     try:
-        if stat.S_ISFIFO(path.stat().st_mode):  # reading would wait, and take the agent's input
-            raise OSError(0, "it is a pipe")
-        text, problems = _decode(str(path), path.read_bytes())
+        text, problems = _decode(str(path), bounded.read(path))
     except OSError as error:
         return _unreadable(path, error)
     try:

@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from nomad_gpu import bounded
 from nomad_gpu.agent import users
 from nomad_gpu.agent.users import User
 from nomad_gpu.errors import Error
@@ -63,7 +64,7 @@ def _assignments(*files: Path) -> list[tuple[str, str]]:
     lines = []
     for file in files:
         with suppress(OSError):
-            lines += file.read_text(errors="replace").replace("\\\n", " ").splitlines()
+            lines += bounded.read(file).decode(errors="replace").replace("\\\n", " ").splitlines()
     return [(key.strip(), value.strip()) for key, _, value in (one.partition("=") for one in lines)]
 
 

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 from hcl.lexer import Lexer
 from hcl.parser import HclParser
 
+MOST_DEPTH = 64
+
 _OPENING, _CLOSING = ("LEFTBRACE", "LEFTBRACKET"), ("RIGHTBRACE", "RIGHTBRACKET")
 _NUMERIC = ("NUMBER", "FLOAT", "EPLUS", "EMINUS")
 _ESCAPE = re.compile(
@@ -131,9 +133,13 @@ def _tokens(text: str, is_json: bool) -> list[Any]:
     lexer.input(text)
     # The grammar has no document that is one object, so JSON becomes the value of a nameless key.
     start = (("QUOTED", '""'), ("COLON", ":")) if is_json else ()
-    tokens = [_token(kind, value, 1) for kind, value in start]
+    tokens, depth = [_token(kind, value, 1) for kind, value in start], 0
     try:
-        tokens += iter(lexer.token, None)
+        for token in iter(lexer.token, None):
+            tokens.append(token)
+            depth += (token.type in _OPENING) - (token.type in _CLOSING)
+            if depth > MOST_DEPTH:
+                raise ParseError(token.lineno, f"it nests deeper than the limit of {MOST_DEPTH}")
     except (ValueError, IndexError) as error:
         said = str(error).lower()
         reason = next((why for word, why in _UNCLOSED.items() if word in said), None)

@@ -8,10 +8,12 @@ import shutil
 import signal
 import tempfile
 from contextlib import ExitStack, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from nomad_gpu.cli import list_gpus
 from nomad_gpu.errors import Error
+from nomad_gpu.gpu import reasons
 from nomad_gpu.node import client, location
 from nomad_gpu.node.report import survey
 from nomad_gpu.settings import Settings
@@ -50,6 +52,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if not find_spec("pynvml"):  # the simulator needs it too
+        raise Error(str(reasons.NO_BINDING))
     chosen = arguments.profile or _profile_if_needed()
     spec = profile.load(chosen) if chosen else None
     nomad = nomad_binary.find()
@@ -90,7 +94,9 @@ def _demonstrate(agent: Agent) -> None:
     agent.wait_for(lambda: agent.api("client/stats")["DeviceStats"], "their stats")
     _step("nomad node status -self -stats (the parts about devices)")
     sections = agent.cli("node", "status", "-self", "-stats").split("\n\n")
-    print("\n\n".join(section for section in sections if section.startswith("Device")), end="\n\n")
+    # A disk's block begins with "Device" too.
+    ours = (one for one in sections if one.startswith("Device") and "nvidia/" in one)
+    print("\n\n".join(ours), end="\n\n")
     _step('Running a job that asks for device "nvidia/gpu"')
     job = agent.submit(_JOB)
     output = agent.wait_for(

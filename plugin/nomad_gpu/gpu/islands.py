@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from nomad_gpu.gpu.records import Gpu
 from nomad_gpu.gpu.topology import Closeness, bus_order, link
 
+MOST_SEARCHED = 16  # linked GPUs. Among more, islands are grown and may not be the largest
+
 _Set = frozenset[int]
 _Partition = tuple[tuple[int, ...], ...]
 
@@ -91,12 +93,28 @@ def divide(gpus: Iterable[Gpu], wanted: Closeness) -> list[list[Gpu]]:
         # Solving unconnected parts apart keeps the search small.
         if (part := _connected(pool, near)) != pool:
             return _largest_first(best(part) + best(pool - part))
+        if len(pool) > MOST_SEARCHED:
+            return _largest_first(tuple(_grown(pool, near, strength)))
         cliques = list(_maximal_cliques(frozenset(), pool, frozenset(), near))
         largest = [clique for clique in cliques if len(clique) == max(map(len, cliques))]
         choices = ((tuple(sorted(clique)), *best(pool - clique)) for clique in largest)
         return min(map(_largest_first, choices), key=rank)
 
     return [[ordered[number] for number in island] for island in best(frozenset(near))]
+
+
+def _grown(
+    pool: _Set, near: Mapping[int, set[int]], strength: Mapping[tuple[int, int], int]
+) -> Iterator[tuple[int, ...]]:
+    """Each begins with the first GPU that is left, and takes in its best-linked neighbours."""
+    left = set(pool)
+    while left:
+        island = [first := min(left)]
+        for number in sorted(near[first] & left, key=lambda n: (-strength[first, n], n)):
+            if near[number].issuperset(island):
+                island.append(number)
+        left.difference_update(island)
+        yield tuple(sorted(island))
 
 
 def _fill(

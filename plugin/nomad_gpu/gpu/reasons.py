@@ -259,7 +259,7 @@ STUB_LIBRARY = _row(
 VERSION_MISMATCH = _row(
     "version-mismatch",
     "driver version mismatch: the library is {library} but the kernel module is {module}",
-    "reboot, or reload the NVIDIA modules",
+    "{remedy}",
 )
 INIT_FAILED = _row(
     "init-failed", "NVML cannot start ({error})", "check that this user may open /dev/nvidiactl"

@@ -74,7 +74,7 @@ def _bind(state_dir: Path) -> socket.socket:
 
 
 async def _talk(node: Node, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    with closing(writer), suppress(OSError, ValueError):
+    with closing(writer), suppress(OSError, ValueError, RecursionError):
         peer = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         if struct.unpack("iII", peer)[1] not in (0, os.geteuid()):
             return

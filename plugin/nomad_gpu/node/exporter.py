@@ -4,8 +4,9 @@ import asyncio
 import logging
 import socket
 import socketserver
-import threading
+from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
@@ -38,7 +39,7 @@ class _NodeCollector(Collector):
 
 
 class _Server(socketserver.ThreadingTCPServer):
-    """Idle clients may use up the scrapes' places for a while, but not the plugin's resources."""
+    """When every place is taken, the client that has had its own the longest makes way."""
 
     allow_reuse_address = True
     daemon_threads = True
@@ -46,19 +47,18 @@ class _Server(socketserver.ThreadingTCPServer):
     def __init__(self, host: str, port: int, registry: CollectorRegistry) -> None:
         found = socket.getaddrinfo(host or None, port, 0, socket.SOCK_STREAM, 0, socket.AI_PASSIVE)
         self.address_family, *_, address = found[0]
-        self._places = threading.BoundedSemaphore(_MOST_CLIENTS)
+        self._clients = deque[socket.socket]()
         handler = type("Handler", (MetricsHandler,), {"registry": registry, "timeout": 10})
         super().__init__(address, handler)  # type: ignore[arg-type]
         self.socket.setblocking(False)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._places.acquire(blocking=False)
-
-    def process_request_thread(self, request: Any, client_address: Any) -> None:
-        try:
-            super().process_request_thread(request, client_address)
-        finally:
-            self._places.release()
+        self._clients = deque(one for one in self._clients if one.fileno() >= 0)
+        if len(self._clients) >= _MOST_CLIENTS:
+            with suppress(OSError):
+                self._clients.popleft().shutdown(socket.SHUT_RDWR)
+        self._clients.append(request)
+        return True
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         log.debug("a scrape failed", exc_info=True)

@@ -41,6 +41,7 @@ def status(node: Node) -> Status:
         unoffered=state.unoffered,
         kernel=state.kernel,
         kernel_log_problem=node.kernel_log_problem,
+        unmatched=tuple(state.unmatched),
         limits_problem=node.limits_problem if node.accounts else None,
         live=tuple(state.live.values()),
     )

@@ -85,6 +85,18 @@ class State:
             uncut, reasons.NO_SLICES
         )
 
+    @property
+    def unmatched(self) -> list[tuple[str, str]]:
+        """Entries of the settings that name no GPU, each after its key."""
+        if not self.inventory.gpus or self.pending:
+            return []
+        return [
+            (key, entry)
+            for key in ("ignored_gpu_ids", "shared_gpu_ids", "memory_gpu_ids")
+            for entry in devices.unmatched(getattr(self.settings, key), self.inventory.gpus)
+            if entry != units.ALL and not any(census.names([entry], c) for c in self.kernel.cards)
+        ]
+
     def health(self, gpu: Gpu) -> Health:
         return self.hearing.health(gpu.uuid)
 
@@ -229,11 +241,8 @@ class State:
     def _remark(self) -> None:
         if self.pending:
             return
-        for key in ("ignored_gpu_ids", "shared_gpu_ids", "memory_gpu_ids"):
-            entries = (entry for entry in getattr(self.settings, key) if entry != units.ALL)
-            for entry in devices.unmatched(entries, self.inventory.gpus):
-                if not any(census.names([entry], card) for card in self.kernel.cards):
-                    self._remarks.warn(f"an entry of {key} matches no GPU", entry=entry)
+        for key, entry in self.unmatched:
+            self._remarks.warn(f"an entry of {key} matches no GPU", entry=entry)
         self._remarks.on_gpus(self._in_use())
         self._remarks.on_cards(self.unoffered, self.unidentified)
 

@@ -69,6 +69,7 @@ class Status(Struct, frozen=True):
     kernel: Kernel = Kernel()
     kernel_log_problem: str | None = None
     live: tuple[Gpu, ...] = ()  # as last scanned, with only the NVLinks that are up
+    unmatched: tuple[tuple[str, str], ...] = ()  # settings' entries that name no GPU, by key
     limits_problem: Reason | None = None  # why no overrun of memory is ended
 
     @property

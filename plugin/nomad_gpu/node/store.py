@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from nomad_gpu import bounded
 from nomad_gpu.access import files
 from nomad_gpu.access.files import FORMAT
 from nomad_gpu.node.status import Release
@@ -37,7 +38,8 @@ def read(
     Raises OSError or ValueError.
     """
     try:
-        envelope = msgspec.json.decode((folder / f"{name}.json").read_bytes(), type=_Envelope)
+        content = bounded.read(folder / f"{name}.json", bounded.RECORDS_BYTES)
+        envelope = msgspec.json.decode(content, type=_Envelope)
         if envelope.format != FORMAT:
             raise ValueError(f"it has format {envelope.format}, and this release reads {FORMAT}")
         if envelope.boot_id == _boot_id():
@@ -47,6 +49,8 @@ def read(
         return None
     except msgspec.DecodeError as error:
         raise ValueError(str(error)) from None
+    except RecursionError:
+        raise ValueError("it nests too deeply") from None
 
 
 def released(folder: Path) -> bool:

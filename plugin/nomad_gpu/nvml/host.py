@@ -16,6 +16,14 @@ _DRIVER = Path("/proc/driver/nvidia")
 _VERSION = re.compile(r"\b\d{3,}\.\d+(?:\.\d+)?\b")
 
 
+def on_nixos() -> bool:
+    import platform  # seldom needed, and the worker should start fast
+
+    with suppress(OSError):
+        return platform.freedesktop_os_release()["ID"] == "nixos"
+    return False
+
+
 def module_version() -> str | None:
     """The version of the loaded kernel module."""
     return _version(_read(_DRIVER / "version"))

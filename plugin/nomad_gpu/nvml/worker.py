@@ -107,7 +107,11 @@ def _init_failure(code: int, text: str, path: Path) -> Reason:
         return reasons.STUB_LIBRARY.about(library=path) if loaded else reasons.MODULE_NOT_LOADED
     if code == _VERSION_MISMATCH:
         ours, theirs = host.library_version(path), host.module_version()
-        return reasons.VERSION_MISMATCH.about(library=ours or "unknown", module=theirs or "unknown")
+        remedy = "reboot, or reload the NVIDIA modules"
+        if host.on_nixos():  # modprobe would load those of the system that was booted
+            remedy = "reboot, and next time change the driver with `nixos-rebuild boot`"
+        versions = {"library": ours or "unknown", "module": theirs or "unknown"}
+        return reasons.VERSION_MISMATCH.about(remedy=remedy, **versions)
     return reasons.INIT_FAILED.about(error=text)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from nomad_gpu import bounded
 from nomad_gpu.errors import Error
 from nomad_gpu.sim.answers import CALLS
 from nomad_gpu.sim.spec import Gpu, Spec
@@ -26,10 +27,12 @@ def load(profile: str) -> Spec:
     if not path.is_file():
         raise Error(f"no profile {profile!r}; give a TOML file or one of: {', '.join(names())}")
     try:
-        spec = _convert(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        spec = _convert(tomllib.loads(bounded.read(path).decode("utf-8-sig")))
         complete(spec)
     except UnicodeDecodeError:
         raise Error(f"profile {path} is not UTF-8 text; save it as UTF-8") from None
+    except RecursionError:
+        raise Error(f"profile {path} nests too deeply; docs/simulator.md lists the keys") from None
     except (OSError, tomllib.TOMLDecodeError, msgspec.ValidationError, Error) as error:
         problem = str(error).replace("`$.", "`")
         raise Error(f"profile {path}: {problem}; docs/simulator.md lists the keys") from None
