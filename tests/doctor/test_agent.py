@@ -271,3 +271,41 @@ def test_the_report_fits_80_columns_but_for_commands_and_paths(bare):
     links = [match[1] for line in lines if (match := re.match(r"(?:pass|warn|fail)  (\w+)", line))]
     assert links[:2] + links[-4:] == ["card", "module", "agent", "scheduler", "docker", "isolation"]
     assert re.fullmatch(r"\d failures, \d warnings\. Start with: \w+\.", summary)
+
+
+def test_settings_that_have_no_effect_are_warned_of(clinic):
+    agent = clinic.agent
+    agent.add_plugin(
+        {"ignored_gpu_ids": ["uuid1", "uuid2", "", "GPU-0000"]}
+    )  # as in HashiCorp's README
+    first = f'plugin "{clinic.plugin.name}" {{ config {{ replicas = 2 }} }}'
+    (agent.config_dir / "a.hcl").write_text(
+        f'{first}\nplugin "nvidia-gpu" {{ config {{ enabled = true }} }}'
+    )
+    clinic.serve()
+    report = clinic.doctor()
+    assert (report.failures, report.codes("warn").count("id-unmatched")) == ([], 4)
+    lost = [one["place"]["line"] for one in report.findings if one["code"] == "setting-lost"]
+    assert (lost, "matches no GPU" in agent.log) == ([1, 2], True)
+
+
+def test_an_address_template_and_the_agents_own_authority_need_no_variables(clinic):
+    agent, folder = clinic.agent, clinic.agent.folder
+    for kind in (["ca", "create"], ["cert", "create", "-server"]):
+        subprocess.run([agent.nomad, "tls", *kind], cwd=folder, check=True, capture_output=True)
+    tls = {"http": True, "verify_https_client": True, "ca_file": f"{folder}/nomad-agent-ca.pem"}
+    tls |= {
+        "cert_file": f"{folder}/global-server-nomad.pem",
+        "key_file": f"{folder}/global-server-nomad-key.pem",
+    }
+    elsewhere = {
+        "bind_addr": '{{ "127.0.0.2" }}',
+        "advertise": dict.fromkeys(("http", "rpc", "serf"), "127.0.0.2"),
+    }
+    clinic.change_base(lambda base: base.update(elsewhere, tls=tls))
+    agent.node = lambda: {"Status": "node registration complete" in agent.log and "ready"}
+    try:
+        agent.start()
+        until(lambda: not clinic.doctor(variables={"NOMAD_ADDR": None}).failures, 60)
+    finally:
+        agent.stop()  # the fixture could not ask it for its jobs

@@ -225,7 +225,7 @@ def test_nomad_and_doctor_agree_on_untidy_config(bare):
     running = bare.doctor(config=False)
     assert running.failures == []
     # There is no "restart-needed", so the files match the agent's report.
-    assert running.codes("warn") == ["holders-unknown", "no-isolation"]
+    assert running.codes("warn") == ["setting-lost", "holders-unknown", "no-isolation"]
 
 
 def test_nomad_refuses_an_unknown_setting_and_drops_a_stray_one(clinic):

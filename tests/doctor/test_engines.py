@@ -25,7 +25,7 @@ def start_docker(clinic, cleanup):
 
 
 def failures(report):
-    ours = (one for one in report.findings if one["link"] in ("docker", "isolation"))
+    ours = (one for one in report.findings if one["link"] in ("docker", "podman", "isolation"))
     return [one["code"] for one in ours if one["level"] == "fail"]
 
 
@@ -81,6 +81,9 @@ def test_the_guard_in_force(clinic, start_docker):
     assert failures(clinic.doctor()) == ["guard-bypass"]  # by Nomad's default
     allow(clinic, "runc")
     clinic.apply(clinic.doctor()["guard-bypass"])
+    assert "toolkit-missing" in clinic.doctor().failures
+    settings = json.loads(clinic.guard_file.read_text()) | {"nvidia_runtime": shutil.which("true")}
+    clinic.guard_file.write_text(json.dumps(settings))
     clinic.serve()
     report = clinic.doctor()
     assert report.failures + report.codes("warn") == ["holders-unknown"]
@@ -130,13 +133,39 @@ def test_a_cdi_file_must_name_each_slice(new_clinic, cleanup, access):
     runtime.symlink_to(shutil.which("true"))
     if access == "guarded":
         clinic.guard_file.write_text(json.dumps({"nvidia_runtime": str(runtime)}))
+        (clinic.agent.config_dir / "podman.hcl").write_text('plugin "nomad-driver-podman" {}')
     else:
         need_command("dockerd")
         settings = {"runtimes": {"nvidia": {"path": str(runtime)}}}
         cleanup.enter_context(engines.Docker(clinic.sandbox, clinic.agent.folder, settings))
-    *old, new = (one.uuid for gpu in clinic.machine.spec.gpus for one in gpu.slices or [gpu])
-    names = json.dumps({"devices": [{"name": uuid} for uuid in old]})
-    clinic.sandbox.run(Path("/etc/cdi/nvidia.json").write_text, names)
-    assert f"names {new[:12]}, so" in clinic.doctor()["cdi-stale"]["message"]
-    clinic.shell(f"mkdir /run/cdi; printf 'devices:\\n  - name: {new}\\n' >/run/cdi/new.yaml")
+    *old, new = (
+        (one.uuid, gpu.minor) for gpu in clinic.machine.spec.gpus for one in gpu.slices or [gpu]
+    )
+    (library := clinic.agent.folder / "libcuda.so.1").touch()
+
+    def write(path, devices):
+        named = [
+            {"name": uuid, "containerEdits": {"deviceNodes": [{"path": f"/dev/nvidia{minor}"}]}}
+            for uuid, minor in devices
+        ]
+        mounts = {"mounts": [{"hostPath": str(library)}]}
+        document = {"kind": "nvidia.com/gpu", "devices": named, "containerEdits": mounts}
+        clinic.sandbox.run(Path(path).write_text, json.dumps(document))
+
+    write("/etc/cdi/nvidia.json", old)
+    assert f"names {new[0][:12]}, so" in clinic.doctor()["cdi-stale"]["message"]
+    clinic.shell("mkdir /run/cdi")
+    write("/run/cdi/new.yaml", [new])
     assert clinic.doctor().link("toolkit")["level"] == "pass"
+
+
+def test_exec_needs_the_libraries_in_its_chroot(clinic):
+    clinic.sandbox.hide(Path("/run"))
+    clinic.shell("mkdir -p /run/opengl-driver/lib; touch /run/opengl-driver/lib/libcuda.so.1")
+    assert clinic.doctor()["chroot-no-libraries"]["level"] == "warn"
+    (file := clinic.agent.config_dir / "chroot.hcl").write_text(
+        'client { chroot_env { "/bin" = "/bin" } }'
+    )
+    assert clinic.doctor()["chroot-no-libraries"]["level"] == "fail"
+    file.write_text(file.read_text().replace("/bin", "/run/opengl-driver"))
+    assert "exec" not in {one["link"] for one in clinic.doctor().findings}

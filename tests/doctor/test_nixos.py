@@ -52,3 +52,10 @@ def test_no_fix_writes_to_generated_files(nixos):
     assert "modprobe nvidia_uvm" in report["no-uvm"]["fix"]
     assert "services.xserver.videoDrivers" in report["nouveau"]["fix"]
     assert "/etc/" not in json.dumps([one["commands"] for one in report.findings])
+
+
+def test_a_new_driver_calls_for_a_reboot_and_not_for_modprobe(nixos):
+    with nixos.machine.edit() as spec:
+        spec.library_version = "590.48.01"
+    fix = nixos.doctor()["version-mismatch"]["fix"]
+    assert ("nixos-rebuild boot" in fix, "reload" in fix) == (True, False)

@@ -26,7 +26,15 @@ CUDA_IMAGE = "localhost/cuda:1"  # asks for every GPU, as NVIDIA's images do
 
 _IMAGES = {IMAGE: "ENV PATH=/bin", CUDA_IMAGE: "ENV PATH=/bin NVIDIA_VISIBLE_DEVICES=all"}
 # Not the machine's own engines' sockets, locks, settings and caches.
-_HIDDEN = ("/run", "/dev/shm", "/etc/docker", "/etc/cdi", "/etc/nomad-gpu", "/var/lib/containers")
+_HIDDEN = (
+    "/run",
+    "/dev/shm",
+    "/etc/docker",
+    "/etc/cdi",
+    "/etc/nomad-gpu",
+    "/var/lib/containers",
+    "/etc/nvidia-container-runtime",
+)
 _PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 

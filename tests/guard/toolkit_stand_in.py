@@ -1,15 +1,18 @@
 """Stands in for NVIDIA's runtime: it gives a container whichever GPUs it asks for, in any way.
 
 Arguments: a JSON file of minor numbers by UUID, the low-level runtime, then those for that. Like
-a CDI file, the first is not brought up to date when the numbers change.
+a CDI file, the first is not brought up to date when the numbers change. It heeds the keys of
+config.toml and of JSON CDI files as the toolkit does (internal/modifier/cdi.go).
 """
 
 import json
 import os
 import sys
+import tomllib
 from pathlib import Path
 
 MARKERS = "/var/run/nvidia-container-devices/"
+CONFIG = Path("/etc/nvidia-container-runtime/config.toml")
 
 
 def requests(spec):
@@ -26,8 +29,31 @@ def requests(spec):
     )
 
 
-def inject(spec, minors):
-    wanted = requests(spec)
+def from_cdi(wanted):
+    """Minor numbers by name, and the files to mount."""
+    minors, files = {}, []
+    for document in (json.loads(file.read_text()) for file in Path("/etc/cdi").glob("*.json")):
+        for device in (one for one in document["devices"] if one["name"] in wanted):
+            if device["name"] in minors:
+                sys.exit("conflicting CDI devices")
+            (node,) = device["containerEdits"]["deviceNodes"]
+            minors[device["name"]] = int(node["path"].removeprefix("/dev/nvidia"))
+            files += (mount["hostPath"] for mount in document["containerEdits"]["mounts"])
+    if set(wanted) - minors.keys():
+        sys.exit("unresolvable CDI devices")
+    return minors, files
+
+
+def inject(spec, minors, files):
+    wanted, config = requests(spec), tomllib.loads(CONFIG.read_text() if CONFIG.exists() else "")
+    if not config.get("accept-nvidia-visible-devices-envvar-when-unprivileged", True):
+        return
+    if config.get("nvidia-container-runtime", {}).get("mode") == "cdi":
+        minors, files = from_cdi(wanted)
+    spec["mounts"] += (
+        {"source": str(file), "destination": f"/usr/lib/{Path(file).name}", "options": ["bind"]}
+        for file in files
+    )
     for minor in {minor for uuid, minor in minors.items() if uuid in wanted or "all" in wanted}:
         path = f"/dev/nvidia{minor}"
         device = {"type": "c", "major": os.major(Path(path).stat().st_rdev), "minor": minor}
@@ -43,6 +69,6 @@ if __name__ == "__main__":
     if "create" in arguments:
         config = Path(arguments[arguments.index("--bundle") + 1], "config.json")
         document = json.loads(config.read_text())
-        inject(document, json.loads(Path(table).read_text()))
+        inject(document, json.loads(Path(table).read_text()), Path(table).parent.glob("libcuda*"))
         config.write_text(json.dumps(document))
     os.execvp(runtime, [runtime, *arguments])

@@ -4,7 +4,14 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from nomad_gpu.doctor import check_driver, check_engines, check_memory, check_nomad, check_plugin
+from nomad_gpu.doctor import (
+    check_driver,
+    check_engines,
+    check_memory,
+    check_nomad,
+    check_plugin,
+    check_toolkit,
+)
 from nomad_gpu.doctor.check_plugin import Advice
 from nomad_gpu.doctor.facts import Facts, Installation
 from nomad_gpu.doctor.finding import Finding, explained, unchecked, warning
@@ -12,12 +19,20 @@ from nomad_gpu.install.plan import NIXOS_GUARD
 
 Chain = dict[str, list[Finding]]
 
+_NIXOS_DRIVER = 'Add "nvidia" to services.xserver.videoDrivers, even without X; rebuild and reboot.'
+_NIXOS_TOOLKIT = (
+    "Use the module, with a driver and hardware.nvidia-container-toolkit.enable = true."
+)
 _NIXOS_FIXES = {
-    "nouveau": 'Add "nvidia" to services.xserver.videoDrivers, even without X; rebuild and reboot.',
+    "nouveau": _NIXOS_DRIVER,
     "no-uvm": "Run `modprobe nvidia_uvm`. The module does so at boot.",
     "no-kernel-log": "Set services.nomad.nvidia.readKernelLog, if raw_exec tasks may read it too.",
     "cdi-stale": "Run `systemctl restart nvidia-container-toolkit-cdi-generator`.",
-    "runtime-missing": "Use the module, with hardware.nvidia-container-toolkit.enable = true.",
+    "runtime-missing": _NIXOS_TOOLKIT,
+    "toolkit-missing": _NIXOS_TOOLKIT,
+    "podman-no-gpu": f"Drain the node, set {NIXOS_GUARD}, and rebuild.",
+    "module-not-loaded": _NIXOS_DRIVER,
+    "library-missing": f"{_NIXOS_DRIVER} Leave hardware.graphics.enable unset.",
 }
 
 
@@ -42,7 +57,9 @@ def judge(facts: Facts, advice: Advice, seconds: float) -> Chain:
         "placement": [*check_nomad.placement(nvml)],
         "memory": [*check_memory.limits(nvml)],
         "docker": [*check_engines.docker(facts.engines, settings, advice.program)],
-        "toolkit": [*check_engines.toolkit(facts.engines, nvml.status)],
+        "podman": [*check_engines.podman(facts.engines, settings, advice.program)],
+        "toolkit": [*check_toolkit.toolkit(facts.engines, settings, nvml.status)],
+        "exec": [*check_toolkit.chroot(facts.current.config, facts.user.uid, host.libraries)],
         "isolation": [*check_engines.isolation(facts.engines, settings, advice.program)],
     }
     if advice.install:

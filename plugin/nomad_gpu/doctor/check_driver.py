@@ -141,6 +141,9 @@ def gpus(nvml: Nvml, program: str) -> Iterator[Finding]:
     if not status or status.mode not in ("serving", "all-ignored"):
         yield unchecked("NVML has shown no GPUs")
         return
+    for key, entry in status.unmatched:
+        message = f"{entry} in {key} matches no GPU, so it has no effect"
+        yield warning("id-unmatched", message, "Correct it; `nomad-gpu list` has each GPU's UUID.")
     found = [*_reasons(status), *_unoffered(status)]
     yield from found
     if status.devices and not found:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from nomad_gpu.doctor.engines import Docker, Engines
 from nomad_gpu.doctor.finding import Finding, failure, passed, unchecked, warning
-from nomad_gpu.gpu import selectors
-from nomad_gpu.node.status import Status
 from nomad_gpu.settings import Settings
+
+_SET_ACCESS = 'Drain the node, and set `access = "guarded"`. This prints the whole set-up:'
 
 
 def docker(engines: Engines, settings: Settings, program: str) -> Iterator[Finding]:
@@ -25,20 +25,30 @@ def docker(engines: Engines, settings: Settings, program: str) -> Iterator[Findi
         yield from [*check(found, guide(program))] or [passed(f"GPU tasks run through {fine}")]
 
 
-def toolkit(engines: Engines, status: Status | None) -> Iterator[Finding]:
-    if engines.cdi_uuids is None or not (status and status.devices):
+def podman(engines: Engines, settings: Settings, program: str) -> Iterator[Finding]:
+    """Nomad's driver passes on a reservation's variables alone, so the runtime must act on them."""
+    if not (found := engines.podman):
         return
-    short = selectors.short(device.uuid for device in status.devices)
-    if unknown := [short[one.uuid] for one in status.devices if one.uuid not in engines.cdi_uuids]:
-        yield failure(
-            "cdi-stale",
-            f"no CDI file names {', '.join(unknown)}, so containers that reserve them do not start",
-            "Write the file again, with UUID names:",
-            "nvidia-ctk cdi generate --device-name-strategy=index --device-name-strategy=uuid "
-            "--output=/var/run/cdi/nvidia.yaml",
+    how, guarded = guide(program), settings.access == "guarded"
+    if found.missing:
+        message = f"Podman runs the guard from {found.missing[0]}, which cannot be run"
+        yield failure("guard-missing", message, "Install the launcher again. This prints how:", how)
+    elif guarded and not found.guarded:
+        message = "Podman's runtime is not the guard, so its tasks get no GPU, or any"
+        yield failure("guard-not-default", message, "This prints how:", how)
+    elif found.guarded and not guarded:
+        message = "Podman's runtime is the guard, but the plugin issues no grants for it"
+        yield failure("guard-without-grants", message, _SET_ACCESS, how)
+    elif not (guarded or found.is_nvidias or found.has_hook):
+        message = "Podman's runtime knows nothing of GPUs, so a task that reserves one gets none"
+        yield failure("podman-no-gpu", message, "Set up the guard. This prints how:", how)
+    elif guarded and found.volumes:
+        message = "Podman jobs may mount the host's folders, and so go round the guard"
+        yield warning(
+            "podman-volumes", message, "Set `volumes { enabled = false }` for its driver."
         )
     else:
-        yield passed("the CDI files name every device by UUID")
+        yield passed(f"GPU tasks run through {'the guard' if guarded else 'the toolkit'}")
 
 
 def isolation(engines: Engines, settings: Settings, program: str) -> Iterator[Finding]:
@@ -58,9 +68,6 @@ def isolation(engines: Engines, settings: Settings, program: str) -> Iterator[Fi
         message = f"the guard looks for grants in {engines.guard_state_dir}, where there are none"
         fix = f'Set `"state_dir": {json.dumps(str(settings.state_dir))}` in {engines.guard_file}.'
         found.append(failure("guard-state-dir", message, fix))
-    if engines.podman_guarded is False:
-        message = "Podman's runtime is not the guard, so its tasks are not held to reservations"
-        found.append(failure("guard-not-default", message, "This prints how:", guide(program)))
     yield from found or [passed("the plugin issues grants where the guard looks for them")]
 
 
@@ -70,7 +77,7 @@ def guide(program: str) -> str:
 
 def _unguarded(found: Docker, how: str) -> Iterator[Finding]:
     name = found.nvidia_runtime
-    if name not in found.runtimes:
+    if name not in found.runtimes or (found.nvidia_missing and name not in found.guarded):
         yield failure(
             "runtime-missing",
             f'Docker has no runtime "{name}", so every Docker task with a GPU fails',
@@ -81,8 +88,7 @@ def _unguarded(found: Docker, how: str) -> Iterator[Finding]:
         )
     elif name in found.guarded:
         message = f'Docker\'s "{name}" is the guard, but the plugin issues no grants for it'
-        fix = 'Drain the node, and set `access = "guarded"`. This prints the whole set-up:'
-        yield failure("guard-without-grants", message, fix, how)
+        yield failure("guard-without-grants", message, _SET_ACCESS, how)
     if name not in found.allow_runtimes:
         yield failure(
             "runtime-not-allowed",

@@ -85,11 +85,30 @@ def block(installation: Installation, advice: Advice) -> Iterator[Finding]:
     for key, place in choice.block.strays.items():
         message = f"{key} is outside the `config` block, so Nomad drops it"
         found.append(warning("stray-setting", message, "Move it inside `config {}`.", place=place))
+    found += _lost(installation)
     if not installation.settings.enabled:
         fix = f"Set `enabled = true`, {_THEN}."
         where = choice.block.places.get("enabled")
         found.append(failure("disabled", "the plugin has enabled = false", fix, place=where))
     yield from found or [passed(f'`plugin "{choice.label}"` has valid settings')]
+
+
+def _lost(installation: Installation) -> Iterator[Finding]:
+    choice, plugins = installation.choice, installation.config.plugins
+    for key, place in (choice.block.lost if choice.block else {}).items():
+        message = f"{key} has no effect, since a later block for this plugin replaces the whole"
+        yield warning("setting-lost", message, "Keep all settings in one block.", place=place)
+    files = {entry.label for entry in installation.folder.entries} if installation.folder else ()
+    for label, other in plugins.items():
+        if (
+            label != choice.label
+            and GPU_NAME.fullmatch(label)
+            and other.config
+            and label not in files
+        ):
+            message = f'`plugin "{label}"` has no effect, since the plugin is named {choice.label}'
+            fix = f'Move its settings to `plugin "{choice.label}"`.'
+            yield warning("setting-lost", message, fix, place=other.place)
 
 
 def _no_folder(config: Config) -> Finding:

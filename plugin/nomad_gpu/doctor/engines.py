@@ -3,22 +3,28 @@
 import os
 import re
 import shlex
+import shutil
 import tomllib
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
+from nomad_gpu import bounded
 from nomad_gpu.access.guard import config as guard_config
 from nomad_gpu.agent.api import Api
 from nomad_gpu.agent.config import Block, Config, Place
+from nomad_gpu.doctor import toolkit
+from nomad_gpu.doctor.toolkit import Toolkit
 from nomad_gpu.errors import Error
 from nomad_gpu.install.guard import GUARD
 
 _DOCKER_SOCKET = "unix:///var/run/docker.sock"
-_CDI_FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))
-_CDI_NAME = re.compile(r"""name["']?\s*:\s*["']?((?:GPU|MIG)-[\w/-]+)""")  # in JSON or YAML
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
+_HOOK_FOLDERS = ("/usr/share/containers/oci/hooks.d", "/etc/containers/oci/hooks.d")
+_NVIDIA_RUNTIME, _NVIDIA_HOOK = "nvidia-container-runtime", b"nvidia-container-"
 
 
 class Docker(Struct, frozen=True):
@@ -32,33 +38,57 @@ class Docker(Struct, frozen=True):
     guarded: tuple[str, ...] = ()  # the runtimes that are the guard
     missing: tuple[str, ...] = ()  # the guard's paths that lead nowhere
     nvidia_path: str = ""  # of nvidia_runtime
+    nvidia_missing: bool = False
+
+
+class Podman(Struct, frozen=True):
+    runtime: str  # its path, if it has one that can be run
+    guarded: bool
+    missing: tuple[str, ...]  # as for Docker
+    has_hook: bool  # NVIDIA's, which works in legacy mode
+    volumes: bool  # whether jobs may mount the host's folders
+
+    @property
+    def is_nvidias(self) -> bool:
+        return Path(self.runtime).name.startswith(_NVIDIA_RUNTIME)
 
 
 class Engines(Struct, frozen=True):
     docker: Docker | None  # None if it is not in use
-    podman_guarded: bool | None
+    podman: Podman | None
     guard_file: str
     guard_problem: str | None
     guard_state_dir: Path
-    cdi_uuids: frozenset[str] | None  # None unless NVIDIA's runtime knows no others
+    guard_nvidia: str | None  # the runtime that it hands GPU tasks to
+    toolkit: Toolkit
+
+    def nvidia_runtimes(self, *, guarded: bool) -> list[str]:
+        """Those that tasks meet."""
+        docker, podman = self.docker, self.podman
+        if guarded:
+            return [self.guard_nvidia] if self.guard_nvidia and (docker or podman) else []
+        found = [docker.nvidia_path] if docker and docker.nvidia_path else []
+        if podman and (podman.is_nvidias or podman.has_hook):
+            found.append(podman.runtime if podman.is_nvidias else f"{_NVIDIA_RUNTIME}.legacy")
+        return found
 
 
 def look(config: Config, environment: dict[str, str] | None, seconds: float) -> Engines:
     guard = guard_config.load()
-    uses_podman = any("podman" in label for label in config.plugins)
-    docker = _docker(config, environment, seconds) if _allowed(config, "docker") else None
-    problem, nvidia = guard.problem, [docker.nvidia_path if docker else ""]
+    problem, nvidia = guard.problem, None
     try:
-        nvidia.append(guard.nvidia_runtime() or "")
+        nvidia = guard.nvidia_runtime()
     except Error as error:
         problem = problem or str(error).partition("; ")[0]
+    block = next((its for label, its in config.plugins.items() if "podman" in label), None)
     return Engines(
-        docker=docker,
-        podman_guarded=_podman_guarded() if uses_podman and _allowed(config, "podman") else None,
+        docker=_docker(config, environment, seconds) if allowed(config, "docker") else None,
+        podman=_podman(block) if block and allowed(config, "podman") else None,
         guard_file=guard_config.path(),
         guard_problem=problem,
         guard_state_dir=Path(guard.state_dir),
-        cdi_uuids=_cdi_uuids() if any(path.endswith(".cdi") for path in nvidia) else None,
+        guard_nvidia=nvidia,
+        toolkit=toolkit.look(),
     )
 
 
@@ -75,13 +105,13 @@ def docker_settings(config: Config) -> dict[str, Any]:
     }
 
 
-def _allowed(config: Config, driver: str) -> bool:
+def allowed(config: Config, driver: str) -> bool:
     def listed(*keys: str) -> set[str]:
         text = ",".join(str(config.options.get(f"driver.{key}", "")) for key in keys)
         return set(map(str.strip, text.split(","))) - {""}
 
-    allowed, denied = listed("allowlist", "whitelist"), listed("denylist", "blacklist")
-    return driver not in denied and (not allowed or driver in allowed)
+    only, denied = listed("allowlist", "whitelist"), listed("denylist", "blacklist")
+    return driver not in denied and (not only or driver in only)
 
 
 def _docker(config: Config, environment: dict[str, str] | None, seconds: float) -> Docker | None:
@@ -105,19 +135,17 @@ def _docker(config: Config, environment: dict[str, str] | None, seconds: float) 
     except (AttributeError, KeyError, TypeError):
         return Docker(*known, trouble="the answer is not Docker's")
     guards = {name: path for name, path in paths.items() if _is_guard(path)}
-    needed = {one for path in guards.values() for one in (path, *_launched_by(path))}
-    gone = {path for path in needed if "/" in path and not os.access(path, os.X_OK)}
     nvidia = paths.get(settings["nvidia_runtime"], "")
-    return Docker(*known, None, default, tuple(paths), tuple(guards), tuple(sorted(gone)), nvidia)
+    lacking = bool(nvidia) and not shutil.which(
+        nvidia, path=f"{os.environ.get('PATH')}:{_SYSTEM_PATH}"
+    )
+    gone = _missing(guards.values())
+    return Docker(*known, None, default, tuple(paths), tuple(guards), gone, nvidia, lacking)
 
 
-def _cdi_uuids() -> frozenset[str] | None:
-    files = (file for folder in _CDI_FOLDERS for file in folder.glob("*"))
-    try:
-        texts = [f.read_text(errors="replace") for f in files if f.suffix in (".json", ".yaml")]
-    except OSError:
-        return None
-    return frozenset(_CDI_NAME.findall("\n".join(texts)))
+def _missing(guards: Iterable[str]) -> tuple[str, ...]:
+    needed = {one for path in guards for one in (path, *_launched_by(path))}
+    return tuple(sorted(path for path in needed if "/" in path and not os.access(path, os.X_OK)))
 
 
 def _launched_by(path: str) -> list[str]:
@@ -128,7 +156,7 @@ def _launched_by(path: str) -> list[str]:
     return []
 
 
-def _podman_guarded() -> bool:
+def _podman(block: Block) -> Podman:
     named = os.environ.get("CONTAINERS_CONF")
     system = Path("/etc/containers/containers.conf")
     layers = [
@@ -136,15 +164,26 @@ def _podman_guarded() -> bool:
         system,
         *sorted(Path(f"{system}.d").glob("*.conf")),
     ]
-    runtime = ""
+    runtime, hook_folders = "", list(_HOOK_FOLDERS)
     runtimes: dict[str, list[str]] = {}
     for file in [Path(named)] if named else layers:
-        with suppress(OSError, ValueError, AttributeError, TypeError):
-            engine = tomllib.loads(file.read_text()).get("engine", {})
+        with suppress(OSError, ValueError, AttributeError, TypeError, RecursionError):
+            engine = tomllib.loads(bounded.read(file).decode()).get("engine", {})
             runtimes |= {name: list(paths) for name, paths in engine.get("runtimes", {}).items()}
             runtime = str(engine.get("runtime", runtime))
+            hook_folders = list(map(str, engine.get("hooks_dir", hook_folders)))
     paths = map(str, runtimes.get(runtime, [runtime]))
-    return _is_guard(next((path for path in paths if os.access(path, os.X_OK)), ""))
+    path = next((path for path in paths if os.access(path, os.X_OK)), "")
+    hooks = (file for folder in hook_folders for file in Path(folder).glob("*.json"))
+    closed = block.config.get("volumes") in ([{"enabled": False}], {"enabled": False})
+    missing = _missing([path] if _is_guard(path) else [])
+    return Podman(path, _is_guard(path), missing, any(map(_is_nvidias_hook, hooks)), not closed)
+
+
+def _is_nvidias_hook(file: Path) -> bool:
+    with suppress(OSError):
+        return _NVIDIA_HOOK in bounded.read(file)
+    return False
 
 
 def _is_guard(path: str) -> bool:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from nomad_gpu.agent import users
 from nomad_gpu.agent.users import User
 from nomad_gpu.errors import Error
-from nomad_gpu.nvml import host
+from nomad_gpu.nvml import host, library
 
 
 class Host(Struct, frozen=True):
@@ -20,6 +20,7 @@ class Host(Struct, frozen=True):
     denied: tuple[str, ...]  # nodes that `user` may not open
     user: str
     platform: str | None  # WSL and Jetson have GPUs, but no PCI cards of NVIDIA's
+    libraries: Path | None  # libcuda, with links resolved
 
 
 def look(user: User, seconds: float) -> Host:
@@ -36,6 +37,7 @@ def look(user: User, seconds: float) -> Host:
             seconds,
         )
     signs = {"WSL": "/dev/dxg", "Jetson": "/etc/nv_tegra_release"}
+    cuda = (Path(place, "libcuda.so.1") for place in library.USUAL_PLACES)
     return Host(
         cards=host.pci_devices(host.DISPLAY),
         module=host.module_version(),
@@ -43,4 +45,5 @@ def look(user: User, seconds: float) -> Host:
         denied=tuple(denied),
         user=users.acting(user).name,
         platform=next((name for name, sign in signs.items() if os.access(sign, os.F_OK)), None),
+        libraries=next((path.resolve() for path in cuda if os.access(path, os.F_OK)), None),
     )

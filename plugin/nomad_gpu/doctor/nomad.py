@@ -2,6 +2,8 @@
 
 import os
 import re
+import socket
+import struct
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -9,6 +11,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from nomad_gpu import bounded
 from nomad_gpu.agent import config, locate
 from nomad_gpu.agent.api import Api, DeniedError, TlsError
 from nomad_gpu.agent.config import Config
@@ -43,8 +46,7 @@ def look(written: Config | None, folder: Path, guessed: bool, seconds: float) ->
 
     `folder` is the agent's working directory, and `guessed` says that `written` may not be its.
     """
-    address = os.environ.get("NOMAD_ADDR") or (written or Config()).address
-    api = Api(address, os.environ, seconds)
+    api = _api(written or Config(), folder, seconds)
     found, node_id = Nomad(str(api)), _stored_node_id(written)
     try:
         answer = api.get("/v1/agent/self")
@@ -65,6 +67,45 @@ def look(written: Config | None, folder: Path, guessed: bool, seconds: float) ->
         return replace(found, node_trouble=_trouble(error))
 
 
+def _api(written: Config, folder: Path, seconds: float) -> Api:
+    """With no NOMAD_ADDR, the config says where the agent is, and whom to trust."""
+    if address := os.environ.get("NOMAD_ADDR"):
+        return Api(address, os.environ, seconds)
+    keys = {
+        "NOMAD_CACERT": "ca_file",
+        "NOMAD_CLIENT_CERT": "cert_file",
+        "NOMAD_CLIENT_KEY": "key_file",
+    }
+    files = {
+        name: folder / written.tls_files[key]
+        for name, key in keys.items()
+        if key in written.tls_files
+    }
+    own = {name: str(path) for name, path in files.items() if os.access(path, os.R_OK)}
+    if "NOMAD_CLIENT_KEY" not in own or os.environ.get("NOMAD_CLIENT_CERT"):
+        own.pop("NOMAD_CLIENT_CERT", None)
+        own.pop("NOMAD_CLIENT_KEY", None)
+    given = {name: value for name, value in os.environ.items() if value}
+    address = written.address_at(_listening(written.port) if "{{" in written.host else written.host)
+    # An agent's certificate names its role and not its address.
+    any_name = "NOMAD_CACERT" in own and not given.keys() & {
+        "NOMAD_CACERT",
+        "NOMAD_TLS_SERVER_NAME",
+    }
+    return Api(address, own | given, seconds, any_name=any_name)
+
+
+def _listening(port: str) -> str:
+    """Only Nomad can fill in an address template, but the kernel shows what came of it."""
+    for family, table in ((socket.AF_INET, "tcp"), (socket.AF_INET6, "tcp6")):
+        with suppress(OSError, ValueError):
+            sockets = Path("/proc/net", table).read_text()
+            if found := re.search(rf": ([0-9A-F]+):{int(port):04X} 0+:0000 0A ", sockets):
+                words = (int(word, 16) for word in re.findall("." * 8, found[1]))
+                return socket.inet_ntop(family, b"".join(struct.pack("=I", one) for one in words))
+    return ""
+
+
 def _is_same(reported: Config, written: Config | None) -> bool:
     if written and written.files:
         return locate.overlap(reported, written)
@@ -83,7 +124,7 @@ def _is_absent(file: str) -> bool:
 def _stored_node_id(written: Config | None) -> str | None:
     with suppress(OSError, ValueError):
         if written and written.client_folder:
-            text = (written.client_folder / "client-id").read_text().strip()
+            text = bounded.read(written.client_folder / "client-id").decode().strip()
             return text if re.fullmatch("[0-9a-f-]{36}", text) else None
     return None
 

@@ -1,0 +1,127 @@
+"""Looks at NVIDIA's container toolkit: its config.toml, and the CDI files that it would use."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+from msgspec import Struct
+
+from nomad_gpu import bounded
+from nomad_gpu.access.files import explain
+
+CONFIG = Path("/etc/nvidia-container-runtime/config.toml")
+ACCEPTS_VARIABLE = "accept-nvidia-visible-devices-envvar-when-unprivileged"
+
+_UNUSABLE = (OSError, ValueError, RecursionError, msgspec.ValidationError, yaml.YAMLError)
+
+
+class _Cdi(Struct, rename="kebab"):
+    default_kind: str = "nvidia.com/gpu"
+    spec_dirs: tuple[str, ...] = ("/etc/cdi", "/var/run/cdi")
+
+
+class _Modes(Struct):
+    cdi: _Cdi = msgspec.field(default_factory=_Cdi)
+
+
+class _Runtime(Struct):
+    mode: str = "auto"
+    modes: _Modes = msgspec.field(default_factory=_Modes)
+
+
+class _Config(Struct, rename="kebab"):
+    accept_nvidia_visible_devices_envvar_when_unprivileged: bool = True
+    nvidia_container_runtime: _Runtime = msgspec.field(default_factory=_Runtime)
+
+
+class _Node(Struct):
+    path: str
+
+
+class _Mount(Struct, rename="camel"):
+    host_path: str
+
+
+class _Edits(Struct, rename="camel"):
+    device_nodes: list[_Node] | None = None
+    mounts: list[_Mount] | None = None
+
+
+class _Device(Struct, rename="camel"):
+    name: str | int
+    container_edits: _Edits = msgspec.field(default_factory=_Edits)
+
+
+class _Spec(Struct, rename="camel"):
+    kind: str
+    devices: list[_Device]
+    container_edits: _Edits = msgspec.field(default_factory=_Edits)
+
+
+class Entry(Struct, frozen=True):
+    """One name in a CDI file."""
+
+    file: str
+    nodes: tuple[str, ...]
+    has_libcuda: bool
+    gone: tuple[str, ...]  # files that it mounts, and that do not exist
+    twin: str | None = None  # another file of that folder with the name, which voids both
+
+
+class Toolkit(Struct, frozen=True):
+    problem: str | None  # with config.toml
+    accepts_variable: bool = True
+    mode: str = "auto"
+    names: dict[str, Entry] = {}
+    unreadable: tuple[str, ...] = ()  # CDI files
+
+
+def look() -> Toolkit:
+    try:
+        config = msgspec.convert(tomllib.loads(bounded.read(CONFIG).decode()), _Config)
+    except FileNotFoundError:
+        config = _Config()
+    except _UNUSABLE as error:
+        return Toolkit(explain(error) if isinstance(error, OSError | ValueError) else str(error))
+    runtime, names, unreadable = config.nvidia_container_runtime, dict[str, Entry](), []
+    for folder in map(Path, runtime.modes.cdi.spec_dirs):  # a later one wins
+        own: dict[str, Entry] = {}
+        for file in sorted(one for one in folder.glob("*") if one.suffix in (".json", ".yaml")):
+            try:
+                for name, entry in _entries(file, runtime.modes.cdi.default_kind):
+                    own[name] = msgspec.structs.replace(
+                        entry, twin=own[name].file if name in own else None
+                    )
+            except _UNUSABLE:
+                unreadable.append(str(file))
+        names |= own
+    accepts = config.accept_nvidia_visible_devices_envvar_when_unprivileged
+    return Toolkit(None, accepts, runtime.mode, names, tuple(unreadable))
+
+
+def _entries(file: Path, kind: str) -> Iterator[tuple[str, Entry]]:
+    content = bounded.read(file)
+    document: Any = json.loads(content) if file.suffix == ".json" else yaml.safe_load(content)
+    spec = msgspec.convert(document, _Spec)
+    for device in spec.devices if spec.kind == kind else ():
+        edits = spec.container_edits, device.container_edits
+        mounts = [mount.host_path for one in edits for mount in one.mounts or ()]
+        nodes = tuple(node.path for node in device.container_edits.device_nodes or ())
+        gone = tuple(path for path in mounts if _is_gone(path))
+        yield (
+            str(device.name),
+            Entry(str(file), nodes, any("libcuda" in one for one in mounts), gone),
+        )
+
+
+def _is_gone(path: str) -> bool:
+    try:
+        os.stat(path)  # noqa: PTH116
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
