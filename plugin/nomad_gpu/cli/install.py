@@ -1,7 +1,8 @@
 """Put the plugin where the Nomad agent on this machine loads it.
 
 It links the plugin into the agent's plugin folder, and adds a config file if there is no `plugin`
-block. Whatever it replaces is kept beside that folder. It edits no file, and is safe to repeat.
+block. Whatever it replaces is kept beside that folder. It is safe to repeat, and
+edits files only for --guard --apply, which keeps a backup beside each.
 """
 
 import argparse
@@ -12,25 +13,33 @@ from nomad_gpu.agent.config import Config
 from nomad_gpu.cli import agent_options
 from nomad_gpu.cli.agent_options import lines, printable
 from nomad_gpu.errors import Error
-from nomad_gpu.install import guard, plan
+from nomad_gpu.install import guard, guard_plan, plan
 from nomad_gpu.install.steps import Step
+from nomad_gpu.nvml import host
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     agent_options.add(parser)
     parser.add_argument("--dry-run", action="store_true", help="only say what would be done")
-    instead = parser.add_mutually_exclusive_group()
-    instead.add_argument("--uninstall", action="store_true", help="put things back as they were")
-    instead.add_argument(
+    parser.add_argument(
         "--guard", action="store_true", help="only print what Docker or Podman needs for the guard"
+    )
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--apply", action="store_true", help="with --guard: make those changes")
+    instead.add_argument(
+        "--uninstall",
+        action="store_true",
+        help="put things back as they were; with --guard, only those",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if plan.on_nixos():
+    if host.on_nixos():
         guarded = f" and {plan.NIXOS_GUARD}" if arguments.guard else ""
         raise Error(f"on NixOS the agent's files are generated; {plan.NIXOS_WAY}{guarded}")
-    if arguments.guard:
+    if arguments.apply and not arguments.guard:
+        raise Error("--apply goes with --guard; the plugin is installed without either")
+    if arguments.guard and not (arguments.apply or arguments.uninstall):
         print(*map(printable, _guard_instructions(arguments).splitlines()), sep="\n")
         return 0
     try:
@@ -53,7 +62,10 @@ def _guard_instructions(arguments: argparse.Namespace) -> str:
 def _plan(arguments: argparse.Namespace) -> plan.Plan:
     setup = locate.find(arguments.config)
     if arguments.uninstall:
-        return plan.uninstall(setup)
+        undoing = guard_plan.undo(setup)
+        return undoing if arguments.guard else plan.uninstall(setup, undoing)
+    if arguments.guard:
+        return guard_plan.apply(setup, executables.find(guard.GUARD))
     return plan.install(setup, executables.find(executables.PLUGIN), setup.user(arguments.user))
 
 
@@ -62,7 +74,9 @@ def _carry_out(chosen: plan.Plan, arguments: argparse.Namespace) -> int:
         print("Would do:" if arguments.dry_run else "Changes:")
     else:
         state = "not" if arguments.uninstall else "already"
-        print(f"Nothing to do: the plugin is {state} installed.")
+        print(
+            f"Nothing to do: the {'guard' if arguments.guard else 'plugin'} is {state} installed."
+        )
     for step in chosen.steps:
         if not arguments.dry_run:
             _take(step)

@@ -1,4 +1,4 @@
-"""What the engines and the agent need for the guard. The operator's files are not edited."""
+"""What the engines and the agent need for the guard."""
 
 import json
 import re
@@ -11,13 +11,13 @@ from nomad_gpu.settings import DEFAULT_STATE_DIR
 
 GUARD = "nomad-gpu-runtime"
 
-_STABLE_PATH = Path("/usr/local/libexec", GUARD)
+STABLE_PATH = Path("/usr/local/libexec", GUARD)
 _DOCKER = f"""\
 {{
   "default-runtime": "nomad-gpu",
   "runtimes": {{
-    "nomad-gpu": {{ "path": "{_STABLE_PATH}" }},
-    "nvidia": {{ "path": "{_STABLE_PATH}", "runtimeArgs": ["--as-nvidia"] }}
+    "nomad-gpu": {{ "path": "{STABLE_PATH}" }},
+    "nvidia": {{ "path": "{STABLE_PATH}", "runtimeArgs": ["--as-nvidia"] }}
   }}
 }}"""
 _PODMAN = f"""\
@@ -25,7 +25,7 @@ _PODMAN = f"""\
 runtime = "nomad-gpu"
 
 [engine.runtimes]
-nomad-gpu = ["{_STABLE_PATH}"]"""
+nomad-gpu = ["{STABLE_PATH}"]"""
 _AGENT = """\
 plugin "LABEL" {
   config {
@@ -40,15 +40,23 @@ plugin "docker" {
   }
 }"""
 
+DOCKER, PODMAN = json.loads(_DOCKER), f"{_PODMAN}\n"
+
+
+def launcher(guard: Path) -> str:
+    script = files(__package__).joinpath("launcher").read_text()
+    return re.sub("(?m)^guard=.*", lambda _: f"guard={shlex.quote(str(guard))}", script)
+
 
 def instructions(guard: Path, label: str, state_dir: Path) -> str:
-    parts = ["# Drain the node first: its allocations could not restart under the guard."]
-    launcher = files(__package__).joinpath("launcher").read_text()
-    launcher = re.sub("(?m)^guard=.*", lambda _: f"guard={shlex.quote(str(guard))}", launcher)
+    parts = [
+        "# `nomad-gpu install --guard --apply` makes these changes for you.",
+        "# Drain the node first: its allocations could not restart under the guard.",
+    ]
     parts += [
         (
             "# Give the engines a launcher, at a path that upgrades will not change:\n"
-            f"install -D /dev/stdin {_STABLE_PATH} <<'EOF'\n{launcher}EOF"
+            f"install -D /dev/stdin {STABLE_PATH} <<'EOF'\n{launcher(guard)}EOF"
         ),
         f'# For Docker, in /etc/docker/daemon.json, in place of any "nvidia" entry:\n{_DOCKER}',
         f"# For Podman, in /etc/containers/containers.conf:\n{_PODMAN}",

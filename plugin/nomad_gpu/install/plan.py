@@ -1,10 +1,8 @@
 """Works out what installing or uninstalling takes. Every refusal comes before the first change."""
 
 import os
-import platform
 import re
 import sys
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +11,8 @@ from nomad_gpu.agent.folder import Choice, Entry, Folder
 from nomad_gpu.agent.locate import Setup
 from nomad_gpu.agent.users import User
 from nomad_gpu.errors import Error
-from nomad_gpu.install.steps import Link, MakeFolder, Move, Remove, Step, Write
+from nomad_gpu.install.steps import Link, MakeFolder, Move, Remove, Replace, Step, Write
+from nomad_gpu.settings import Settings
 
 CONFIG_FILE = "nomad-gpu.hcl"
 NIXOS_WAY = "import nomad-gpu's NixOS module, and set services.nomad.nvidia.enable = true"
@@ -25,6 +24,7 @@ plugin "{label}" {{
   config {{}}
 }}
 """
+_OF_FORMS = ("group_by", "group_name", "placement", "replicas", "mig_type", "memory_gpu_ids")
 _NUMBERED = re.compile(r".*\.~\d+~")
 _TRIAL_SECONDS = 60  # as long as Nomad waits
 
@@ -35,14 +35,8 @@ class Plan:
     notes: list[str] = field(default_factory=list)
 
 
-def on_nixos() -> bool:
-    with suppress(OSError):
-        return platform.freedesktop_os_release()["ID"] == "nixos"
-    return False
-
-
 def install(setup: Setup, plugin: Path, user: User) -> Plan:
-    found = _plugin_folder(setup)
+    found = plugin_folder(setup)
     choice = folder.choose(setup.config, found.entries)
     for mistake in plugin_settings.read(choice.block)[1]:
         raise Error(f"{mistake.place}: {mistake.message}. That would stop the agent from starting")
@@ -69,8 +63,9 @@ def install(setup: Setup, plugin: Path, user: User) -> Plan:
     return plan
 
 
-def uninstall(setup: Setup) -> Plan:
-    plan, found = Plan(), _plugin_folder(setup)
+def uninstall(setup: Setup, plan: Plan) -> Plan:
+    """Adds to the plan that takes the guard out."""
+    found = plugin_folder(setup)
     ours = [e.path for e in found.entries if (e.kind == "ours" and e.target) or _is_dead_link(e)]
     plan.steps += map(Remove, ours)
     staying = {entry.path.name for entry in found.entries if entry.path not in ours}
@@ -85,7 +80,8 @@ def uninstall(setup: Setup) -> Plan:
             plan.notes.append(f"{kept} still holds files whose places are taken by newer ones.")
     file = _config_file(setup)
     if file and file.exists():
-        if _is_as_written(file):
+        rewritten = (s.text for s in plan.steps if isinstance(s, Replace) and s.path == file)
+        if _is_as_written(next(rewritten, None) or file.read_text(errors="replace")):
             plan.steps.append(Remove(file))
             if file in setup.paths:
                 plan.notes.append(f"Take `-config {file}` off the agent's command line.")
@@ -100,7 +96,7 @@ def uninstall(setup: Setup) -> Plan:
     return plan
 
 
-def _plugin_folder(setup: Setup) -> Folder:
+def plugin_folder(setup: Setup) -> Folder:
     for problem in setup.config.problems:
         raise Error(f"{problem.place}: {problem.reason}. {problem.fix}")
     path = setup.config.plugin_folder
@@ -166,8 +162,7 @@ def _config_file(setup: Setup) -> Path | None:
     return beside / CONFIG_FILE if beside else None
 
 
-def _is_as_written(file: Path) -> bool:
-    text = file.read_text(errors="replace")
+def _is_as_written(text: str) -> bool:
     label = re.search(r'"(.*)"', text)
     return label is not None and text == _BLOCK.format(label=label[1])
 
@@ -203,11 +198,12 @@ def _cautions(setup: Setup, plugin: Path, user: User) -> list[str]:
 def _regrouping(choice: Choice) -> list[str]:
     """HashiCorp's plugin does not look at who holds a GPU."""
     settings = plugin_settings.read(choice.block)[0]
-    if settings.group_by == "model" and settings.replicas == 1:
+    usual = Settings()
+    if all(getattr(settings, key) == getattr(usual, key) for key in _OF_FORMS):
         return []
     return [
         (
-            "Drain the node before the restart. With this group_by or replicas, GPUs have other "
+            "Drain the node before the restart. With these settings, GPUs have other "
             "names than under HashiCorp's plugin, so Nomad would take a busy one for a free one."
         )
     ]

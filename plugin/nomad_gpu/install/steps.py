@@ -18,7 +18,7 @@ class MakeFolder:
         return f"make the folder {self.path}"
 
     def take(self) -> None:
-        self.path.mkdir()
+        self.path.mkdir(exist_ok=True)  # two files may need it
         self.path.chmod(0o755)  # whatever the umask, the agent must get in
         if self.owner and os.geteuid() == 0:
             os.chown(self.path, self.owner.uid, self.owner.gid, follow_symlinks=False)
@@ -59,6 +59,33 @@ class Write:
 
 
 @dataclass(frozen=True)
+class Replace:
+    """All or nothing. A file keeps its owner and mode, which may guard secrets. A link stays."""
+
+    path: Path
+    text: str
+    mode: int | None = None
+    like: Path | None = None  # the file to take those from, if not this one
+
+    def __str__(self) -> str:
+        return f"keep a backup as {self.path}" if self.like else f"write {self.path}"
+
+    def take(self) -> None:
+        path, model = self.path.resolve(), self.like or self.path
+        status = model.stat() if model.exists() else None
+        new = path.with_name(f".{path.name}.new")
+        new.unlink(missing_ok=True)
+        with os.fdopen(os.open(new, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(self.text.encode())
+            if status:
+                os.fchown(file.fileno(), status.st_uid, status.st_gid)
+            os.fchmod(file.fileno(), self.mode or (status.st_mode & 0o777 if status else 0o644))
+            file.flush()
+            os.fsync(file.fileno())
+        new.replace(path)
+
+
+@dataclass(frozen=True)
 class Move:
     path: Path
     destination: Path
@@ -86,4 +113,4 @@ class Remove:
         (self.path.rmdir if is_folder else self.path.unlink)()
 
 
-Step = MakeFolder | Link | Write | Move | Remove
+Step = MakeFolder | Link | Write | Replace | Move | Remove
