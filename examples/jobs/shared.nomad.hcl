@@ -1,4 +1,5 @@
 # A share of a GPU, on a node where replicas is above 1.
+# With shared_type = "gpu-shared", ask for "nvidia/gpu-shared" instead.
 job "shared" {
   type        = "batch"
   datacenters = ["dc1"]
