@@ -1,6 +1,8 @@
 """`install --guard --apply`, and its undoing."""
 
 import json
+import os
+import struct
 from pathlib import Path
 
 import pytest
@@ -48,9 +50,8 @@ def test_it_sets_the_guard_up_keeps_the_rest_and_is_undone(node, cleanup):
         assert after[path][0] == before[path][0]
     assert PODMAN_FILE in after
 
-    daemon = json.loads(after[DAEMON_JSON][1])
-    assert daemon["debug"]
-    cleanup.enter_context(engines.Docker(node.sandbox, node.agent.folder, daemon))
+    assert daemon(node)["debug"]
+    cleanup.enter_context(engines.Docker(node.sandbox, node.agent.folder, daemon(node)))
     (node.agent.config_dir / "podman.hcl").write_text('plugin "nomad-driver-podman" {}')
     node.serve()
     assert node.doctor().failures == ["toolkit-missing"]  # which this machine lacks
@@ -67,7 +68,7 @@ def test_undoing_keeps_what_was_changed_since(node):
     node.install("--guard", "--apply")
     node.shell(f"sed -i s/true/false/ {DAEMON_JSON} {node.agent.config_dir}/docker.hcl")
     node.install("--guard", "--uninstall")
-    assert json.loads(files(node)[DAEMON_JSON][1]) == json.loads(DAEMON.replace("true", "false"))
+    assert daemon(node) == json.loads(DAEMON.replace("true", "false"))
     assert (node.agent.config_dir / "docker.hcl").read_text() == DOCKER.replace("true", "false")
     assert node.plugin.exists()
 
@@ -77,3 +78,47 @@ def test_a_file_that_cannot_be_edited_stops_it_before_any_change(node):
     before, done = files(node), node.run("install", "--guard", "--apply")
     assert (done.returncode, f"{DAEMON_JSON} cannot be edited" in done.stderr) == (1, True)
     assert files(node) == before
+
+
+def daemon(node):
+    return json.loads(files(node)[DAEMON_JSON][1])
+
+
+def test_undoing_takes_out_the_guard_where_its_own_entries_were_touched(node):
+    node.install("--guard", "--apply")
+    node.shell(
+        f"""sed -i 's/"--as-nvidia"/&, "--debug"/' {DAEMON_JSON}; echo '#' >>{PODMAN_FILE}"""
+    )
+    node.install("--guard", "--uninstall")
+    assert daemon(node) == json.loads(DAEMON)
+    assert PODMAN_FILE not in files(node)
+
+
+def test_a_runtime_that_was_registered_since_is_handed_to_the_guard_and_given_back(node):
+    node.install("--guard", "--apply")
+    theirs = {"runtimes": {"nvidia": {"path": "/opt/nv/nvidia-container-runtime.cdi"}}}
+    node.sandbox.run(DAEMON_JSON.write_text, json.dumps(theirs))
+    node.install("--guard", "--apply")
+    own = Path("/etc/nomad-gpu/runtime.json")
+    assert json.loads(files(node)[own][1])["nvidia_runtime"] == theirs["runtimes"]["nvidia"]["path"]
+    node.install("--guard", "--uninstall")
+    assert daemon(node) == theirs
+    assert own not in files(node)
+
+
+def test_it_says_what_it_takes_from_jobs_and_what_it_cannot_undo(node):
+    theirs = node.agent.config_dir / "docker.hcl"
+    theirs.write_text(DOCKER.replace("allow_privileged = true", 'allow_runtimes = ["runsc"]'))
+    assert "runsc" in node.install("--guard", "--apply")
+    theirs.rename(theirs.with_name("drivers.hcl"))
+    assert "drivers.hcl" in node.install("--guard", "--uninstall")
+
+
+def test_a_files_access_list_is_kept(node):
+    theirs, name = node.agent.config_dir / "docker.hcl", "system.posix_acl_access"
+    # As from `setfacl -m u:1234:r`: owner, that user, group, mask, others.
+    entries = ((1, 6, -1), (2, 4, 1234), (4, 0, -1), (16, 4, -1), (32, 0, -1))
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *one) for one in entries)
+    os.setxattr(theirs, name, acl)
+    node.install("--guard", "--apply")
+    assert os.getxattr(theirs, name) == os.getxattr(f"{theirs}.before-nomad-gpu", name) == acl

@@ -156,3 +156,24 @@ def test_a_cdi_file_may_be_yaml_in_a_folder_of_ones_choice(clinic, cleanup, new_
     clinic.sandbox.run(toolkit.CONFIG.write_text, config)
     entry = clinic.sandbox.run(toolkit.look).names[host.machine.uuids[0]]
     assert (entry.nodes, entry.has_libcuda, entry.gone) == (("/dev/nvidia0",), True, ())
+
+    nodes = [{"path": "/dev/gone"}, {"path": "/dev/numbered", "type": "c", "major": 195}]
+    edits = {"hooks": [{"path": "/gone/nvidia-cdi-hook"}], "deviceNodes": nodes}
+    (host.folder / "nvidia.yaml").write_text(yaml.safe_dump(cdi(host) | {"containerEdits": edits}))
+    entry = clinic.sandbox.run(toolkit.look).names[host.machine.uuids[0]]
+    assert set(entry.gone) == {"/gone/nvidia-cdi-hook", "/dev/gone"}
+
+
+def test_nvidias_hook_counts_only_where_it_can_work(clinic, cleanup, new_folder):
+    host = Host(clinic.sandbox, folder := new_folder(), clinic.agent.state_dir)
+    cleanup.callback(host.close)
+    (conf := folder / "containers.conf").write_text(f'[engine]\nhooks_dir = ["{folder}"]')
+    clinic.environment["CONTAINERS_CONF"] = str(conf)
+    (clinic.agent.config_dir / "podman.hcl").write_text('plugin "nomad-driver-podman" {}')
+    hook = folder / "nvidia-container-runtime-hook"
+    (folder / "hook.json").write_text(json.dumps({"hook": {"path": str(hook)}}))
+    assert "podman-no-gpu" in clinic.doctor().failures
+    hook.touch(0o755)
+    assert "podman-no-gpu" not in clinic.doctor().failures
+    clinic.sandbox.run(toolkit.CONFIG.write_text, CDI_MODE)
+    assert "podman-no-gpu" in clinic.doctor().failures

@@ -39,7 +39,7 @@ def podman(engines: Engines, settings: Settings, program: str) -> Iterator[Findi
     elif found.guarded and not guarded:
         message = "Podman's runtime is the guard, but the plugin issues no grants for it"
         yield failure("guard-without-grants", message, _SET_ACCESS, how)
-    elif not (guarded or found.is_nvidias or found.has_hook):
+    elif not (guarded or found.is_nvidias or (found.has_hook and engines.toolkit.hook_works)):
         message = "Podman's runtime knows nothing of GPUs, so a task that reserves one gets none"
         yield failure("podman-no-gpu", message, "Set up the guard. This prints how:", how)
     elif guarded and found.volumes:

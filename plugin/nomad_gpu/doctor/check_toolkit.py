@@ -88,5 +88,5 @@ def _flaw(entry: Entry | None, minor: int | None, found: Toolkit) -> str | None:
     if minor is not None and cards != {f"/dev/nvidia{minor}"}:
         return f"{entry.file} has the wrong device node for {{}}"
     if entry.gone:
-        return f"for {{}}, {entry.file} mounts {entry.gone[0]}, which is gone"
+        return f"for {{}}, {entry.file} needs {entry.gone[0]}, which is gone"
     return None if entry.has_libcuda else f"{entry.file} has no libcuda for {{}}"

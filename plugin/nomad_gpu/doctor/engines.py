@@ -1,5 +1,6 @@
 """Looks at Docker and Podman as Nomad's drivers would use them, and at the guard's settings."""
 
+import json
 import os
 import re
 import shlex
@@ -181,8 +182,9 @@ def _podman(block: Block) -> Podman:
 
 
 def _is_nvidias_hook(file: Path) -> bool:
-    with suppress(OSError):
-        return _NVIDIA_HOOK in bounded.read(file)
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        content = bounded.read(file)
+        return _NVIDIA_HOOK in content and os.access(json.loads(content)["hook"]["path"], os.X_OK)
     return False
 
 

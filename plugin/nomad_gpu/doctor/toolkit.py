@@ -34,12 +34,23 @@ class _Runtime(Struct):
     modes: _Modes = msgspec.field(default_factory=_Modes)
 
 
+class _HookConfig(Struct, rename="kebab"):
+    skip_mode_detection: bool = False
+
+
 class _Config(Struct, rename="kebab"):
+    nvidia_container_runtime_hook: _HookConfig = msgspec.field(default_factory=_HookConfig)
     accept_nvidia_visible_devices_envvar_when_unprivileged: bool = True
     nvidia_container_runtime: _Runtime = msgspec.field(default_factory=_Runtime)
 
 
-class _Node(Struct):
+class _Node(Struct, rename="camel"):
+    path: str
+    host_path: str = ""
+    major: int = 0  # without it, the runtime takes the numbers from the host's node
+
+
+class _Hook(Struct):
     path: str
 
 
@@ -50,6 +61,7 @@ class _Mount(Struct, rename="camel"):
 class _Edits(Struct, rename="camel"):
     device_nodes: list[_Node] | None = None
     mounts: list[_Mount] | None = None
+    hooks: list[_Hook] | None = None
 
 
 class _Device(Struct, rename="camel"):
@@ -69,7 +81,7 @@ class Entry(Struct, frozen=True):
     file: str
     nodes: tuple[str, ...]
     has_libcuda: bool
-    gone: tuple[str, ...]  # files that it mounts, and that do not exist
+    gone: tuple[str, ...]  # files that it needs, and that do not exist
     twin: str | None = None  # another file of that folder with the name, which voids both
 
 
@@ -79,6 +91,7 @@ class Toolkit(Struct, frozen=True):
     mode: str = "auto"
     names: dict[str, Entry] = {}
     unreadable: tuple[str, ...] = ()  # CDI files
+    hook_works: bool = True  # it refuses CDI mode (assertModeIsLegacy in hook_config.go)
 
 
 def look() -> Toolkit:
@@ -101,7 +114,8 @@ def look() -> Toolkit:
                 unreadable.append(str(file))
         names |= own
     accepts = config.accept_nvidia_visible_devices_envvar_when_unprivileged
-    return Toolkit(None, accepts, runtime.mode, names, tuple(unreadable))
+    hook_works = runtime.mode != "cdi" or config.nvidia_container_runtime_hook.skip_mode_detection
+    return Toolkit(None, accepts, runtime.mode, names, tuple(unreadable), hook_works)
 
 
 def _entries(file: Path, kind: str) -> Iterator[tuple[str, Entry]]:
@@ -112,11 +126,17 @@ def _entries(file: Path, kind: str) -> Iterator[tuple[str, Entry]]:
         edits = spec.container_edits, device.container_edits
         mounts = [mount.host_path for one in edits for mount in one.mounts or ()]
         nodes = tuple(node.path for node in device.container_edits.device_nodes or ())
-        gone = tuple(path for path in mounts if _is_gone(path))
+        gone = tuple(path for one in edits for path in _needed(one) if _is_gone(path))
         yield (
             str(device.name),
             Entry(str(file), nodes, any("libcuda" in one for one in mounts), gone),
         )
+
+
+def _needed(edits: _Edits) -> Iterator[str]:
+    yield from (mount.host_path for mount in edits.mounts or ())
+    yield from (hook.path for hook in edits.hooks or ())
+    yield from (node.host_path or node.path for node in edits.device_nodes or () if not node.major)
 
 
 def _is_gone(path: str) -> bool:

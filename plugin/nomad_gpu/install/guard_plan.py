@@ -4,10 +4,11 @@ Each file that is changed has its earlier self beside it, which is empty if ther
 the backup, and the only record.
 """
 
+import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +38,10 @@ class _Setting(NamedTuple):
     get: Callable[[str], object]
     set: Callable[[str, object], str]
     value: object
+    names_guard: bool = False
+
+
+_PODMAN = _Setting(PODMAN_FILE, str, lambda _, text: str(text), guard.PODMAN, names_guard=True)
 
 
 def apply(setup: Setup, program: Path) -> Plan:
@@ -55,12 +60,15 @@ def apply(setup: Setup, program: Path) -> Plan:
     plan, texts = Plan(), dict[Path, str]()
     for setting in _settings(setup.config, choice, docker=docker, podman=podman):
         texts[setting.file] = _edit(setting, texts.get(setting.file), setting.value)
+    earlier = _unguarded(setup.config, choice)
     if _read(guard.STABLE_PATH) != (launcher := guard.launcher(program)):
         plan.steps += [*_folders(guard.STABLE_PATH), Replace(guard.STABLE_PATH, launcher, 0o755)]
-    plan.steps += (step for file, text in texts.items() for step in _rewriting(file, text))
+    plan.steps += (
+        step for file, text in texts.items() for step in _rewriting(file, text, earlier.get(file))
+    )
     if plan.steps:
         plan.notes += ["Drain the node first: its allocations cannot restart under the guard."]
-        plan.notes += [_RESTART] * docker
+        plan.notes += [_RESTART, *_docker_notes(setup.config, choice.block.place.file)] * docker
     if podman:
         plan.notes.append(
             "For isolation, also set `volumes { enabled = false }` for Podman's driver."
@@ -72,20 +80,17 @@ def apply(setup: Setup, program: Path) -> Plan:
 
 def undo(setup: Setup) -> Plan:
     """A file that was changed since keeps those changes."""
-    plan, by_file = Plan(), dict[Path, list[_Setting]]()
-    choice = folder.choose(setup.config, plugin_folder(setup).entries)
-    for setting in _settings(setup.config, choice, docker=True, podman=True, undoing=True):
-        if _backup(setting.file).exists():
-            by_file.setdefault(setting.file, []).append(setting)
-    for file, settings in by_file.items():
-        old, now = _read(_backup(file)), _read(file)
-        ours = [one for one in settings if _holds(one, now)]
-        if now == reduce(lambda text, one: _edit(one, text, one.value), ours, old):
-            back = old
-        else:
-            back = reduce(lambda text, one: _edit(one, text, one.get(old)), ours, now)
-        plan.steps += [Replace(file, back)] if back else [Remove(file)] * file.exists()
+    plan, choice = Plan(), folder.choose(setup.config, plugin_folder(setup).entries)
+    earlier = _unguarded(setup.config, choice)
+    for file, text in earlier.items():
+        kept = text or file.is_symlink()
+        plan.steps += [Replace(file, text)] if kept else [Remove(file)] * file.exists()
         plan.steps.append(Remove(_backup(file)))
+    plan.notes += (
+        f"{one.file} still has {json.dumps(one.value)}, and no backup beside it. Undo that by hand."
+        for one in _of_agent(setup.config, choice, docker=True)
+        if one.file not in earlier and earlier and _is_ours(one, _read(one.file))
+    )
     if plan.steps:
         plan.notes += [
             "Drain the node first: its allocations cannot restart without the guard.",
@@ -95,35 +100,92 @@ def undo(setup: Setup) -> Plan:
     return plan
 
 
+def _unguarded(config: Config, choice: folder.Choice) -> dict[Path, str]:
+    """What each file that has a backup would be without our changes."""
+    by_file: dict[Path, list[_Setting]] = {}
+    every = [*_of_docker(), _PODMAN, *_of_guard(choice, undoing=True)]
+    for file in map(Path, config.files):
+        every += _access(file, choice.label), _allowed(file)
+    for setting in every:
+        if _backup(setting.file).exists():
+            by_file.setdefault(setting.file, []).append(setting)
+    return {file: _without(settings, file) for file, settings in by_file.items()}
+
+
+def _without(settings: Iterable[_Setting], file: Path) -> str:
+    old = replayed = _read(_backup(file))
+    now = back = _read(file)
+    for one in settings:
+        if _is_ours(one, now):
+            replayed, back = _edit(one, replayed, one.value), _edit(one, back, one.get(old))
+    return old if replayed == now else back
+
+
 def _settings(
-    config: Config, choice: folder.Choice, *, docker: bool, podman: bool, undoing: bool = False
+    config: Config, choice: folder.Choice, *, docker: bool, podman: bool
 ) -> Iterator[_Setting]:
-    if choice.block and choice.block.place:
-        own = Path(choice.block.place.file)
-        yield _of_plugin(own, choice.label, "access", "guarded")
-        block = config.plugins.get("docker")
-        theirs = Path(block.place.file) if block and block.place else own
-        if docker:
-            yield _of_plugin(theirs, "docker", "allow_runtimes", list(guard.DOCKER["runtimes"]))
+    yield from _of_agent(config, choice, docker=docker)
     if docker:
-        for name, runtime in guard.DOCKER["runtimes"].items():
-            yield _of_json(DAEMON_JSON, ("runtimes", name), runtime)
-        default = _of_json(DAEMON_JSON, ("default-runtime",), guard.DOCKER["default-runtime"])
+        *runtimes, default = _of_docker()
+        yield from runtimes
         # Containers outside Nomad may count on NVIDIA's being the default.
-        if undoing or not _holds(default._replace(value="nvidia"), _read(DAEMON_JSON)):
+        if _get(default, _read(DAEMON_JSON)) != "nvidia":
             yield default
     if podman:
-        yield _Setting(PODMAN_FILE, str, lambda _, text: str(text), guard.PODMAN)
-    state_dir = plugin_settings.read(choice.block)[0].state_dir
-    if state_dir != DEFAULT_STATE_DIR or undoing:
-        yield _of_json(Path(DEFAULT_FILE), ("state_dir",), str(state_dir))
+        yield _PODMAN
+    yield from _of_guard(choice, undoing=False)
 
 
-def _rewriting(file: Path, text: str) -> Iterator[Step]:
-    if text != (old := _read(file)):
+def _of_agent(config: Config, choice: folder.Choice, *, docker: bool) -> Iterator[_Setting]:
+    if choice.block and choice.block.place:
+        own, block = Path(choice.block.place.file), config.plugins.get("docker")
+        yield _access(own, choice.label)
+        if docker:
+            yield _allowed(Path(block.place.file) if block and block.place else own)
+
+
+def _access(file: Path, label: str) -> _Setting:
+    return _of_plugin(file, label, "access", "guarded")
+
+
+def _allowed(file: Path) -> _Setting:
+    names = list(guard.DOCKER["runtimes"])
+    return _of_plugin(file, "docker", "allow_runtimes", names)._replace(names_guard=True)
+
+
+def _of_docker() -> list[_Setting]:
+    runtimes = guard.DOCKER["runtimes"]
+    settings = [_of_json(DAEMON_JSON, ("runtimes", name), runtimes[name]) for name in runtimes]
+    settings.append(_of_json(DAEMON_JSON, ("default-runtime",), guard.DOCKER["default-runtime"]))
+    return [one._replace(names_guard=True) for one in settings]
+
+
+def _of_guard(choice: folder.Choice, *, undoing: bool) -> Iterator[_Setting]:
+    file, state_dir = Path(DEFAULT_FILE), plugin_settings.read(choice.block)[0].state_dir
+    if undoing or state_dir != DEFAULT_STATE_DIR:
+        yield _of_json(file, ("state_dir",), str(state_dir))
+    # The guard takes the place of Docker's `nvidia`, and must hand over to that same program.
+    path = _of_json(DAEMON_JSON, ("runtimes", "nvidia", "path"), None)
+    theirs = _get(path, _read(_backup(DAEMON_JSON) if undoing else DAEMON_JSON))
+    handover = _of_json(file, ("nvidia_runtime",), theirs)
+    special = theirs not in (None, "nvidia-container-runtime") and guard.GUARD not in str(theirs)
+    if special and (undoing or _get(handover, _read(file)) is None):
+        yield handover
+
+
+def _docker_notes(config: Config, own: str) -> Iterator[str]:
+    if not (block := config.plugins.get("docker")):
+        yield f'Put any settings for `plugin "docker"` in {own}: of two such blocks, one is lost.'
+    elif isinstance(allowed := block.config.get("allow_runtimes"), list) and (
+        dropped := sorted({*map(str, allowed)} - {*guard.DOCKER["runtimes"]})
+    ):
+        yield f"Jobs may no longer name {', '.join(dropped)}, which would go round the guard."
+
+
+def _rewriting(file: Path, text: str, unguarded: str | None) -> Iterator[Step]:
+    if text != (now := _read(file)):
         yield from _folders(file)
-        if not _backup(file).exists():
-            yield Replace(_backup(file), old, like=file)
+        yield Replace(_backup(file), now if unguarded is None else unguarded, like=file)
         yield Replace(file, text)
 
 
@@ -137,9 +199,15 @@ def _of_json(file: Path, path: tuple[str, ...], value: object) -> _Setting:
     return _Setting(file, get, lambda text, new: edits.set_json(text, path, new), value)
 
 
-def _holds(setting: _Setting, text: str) -> bool:
+def _is_ours(setting: _Setting, text: str) -> bool:
+    """Even if it was touched since, what still leads to the guard must go with it."""
+    found = _get(setting, text)
+    return found == setting.value or (setting.names_guard and "nomad-gpu" in str(found))
+
+
+def _get(setting: _Setting, text: str) -> object:
     try:
-        return setting.get(text) == setting.value
+        return setting.get(text)
     except Error as error:
         raise _by_hand(setting.file, error) from None
 

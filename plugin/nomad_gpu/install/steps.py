@@ -60,7 +60,7 @@ class Write:
 
 @dataclass(frozen=True)
 class Replace:
-    """All or nothing. A file keeps its owner and mode, which may guard secrets. A link stays."""
+    """All or nothing. A file keeps its owner, mode and access list, which may guard secrets."""
 
     path: Path
     text: str
@@ -71,7 +71,7 @@ class Replace:
         return f"keep a backup as {self.path}" if self.like else f"write {self.path}"
 
     def take(self) -> None:
-        path, model = self.path.resolve(), self.like or self.path
+        path, model = self.path.resolve(), self.like or self.path  # a link stays
         status = model.stat() if model.exists() else None
         new = path.with_name(f".{path.name}.new")
         new.unlink(missing_ok=True)
@@ -79,8 +79,11 @@ class Replace:
             file.write(self.text.encode())
             if status:
                 os.fchown(file.fileno(), status.st_uid, status.st_gid)
-            os.fchmod(file.fileno(), self.mode or (status.st_mode & 0o777 if status else 0o644))
+                shutil.copystat(model, new)
+            if self.mode or not status:
+                os.fchmod(file.fileno(), self.mode or 0o644)
             file.flush()
+            os.utime(new)
             os.fsync(file.fileno())
         new.replace(path)
 
