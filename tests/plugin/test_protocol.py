@@ -58,6 +58,7 @@ def test_attributes(new_plugin):
         "cuda_version": "13.0",
         "unified_memory": False,
         "healthy_count": 1,
+        "mig": False,
         "shared": False,
         "replicas": 1,
         "memory_per_replica": (7979, "MiB"),
