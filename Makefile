@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests mostly wait, so more of them run at once than there are cores.
-JOBS ?= 6
+JOBS ?= 8
 PYTEST := $(BIN)/pytest -n $(JOBS) --dist worksteal
 # These keep every core busy, which would upset the tests that measure time, so they run afterwards.
 # A file or class stays with one worker, which boots one guest for it.

@@ -108,7 +108,7 @@ def agent_uid(guest):
 
 
 class TestInAGuestOfItsOwn:
-    """It takes as long as the others together, and a class goes to another worker."""
+    """These take as long as the others together, and a class goes to another worker."""
 
     def test_unprivileged_agent_with_docker_and_the_guard(self, guest):
         switch_to(guest, dropPrivileges=True, guarded=True, readKernelLog=True)
@@ -116,6 +116,10 @@ class TestInAGuestOfItsOwn:
         assert agent_uid(guest) != 0
         check_that_list_names_the_allocation(guest, "docker")
         check_that_the_kernels_own_record_withdraws_a_gpu(guest)
+
+    def test_flag_off(self, guest):
+        switch_to(guest, dropPrivileges=True, guarded=False, build="flag-off")
+        host_suite(guest, "--state=unsupported")
 
 
 def test_root_agent(guest):
@@ -147,8 +151,3 @@ def test_overruns_are_ended_on_cgroup_v2(guest):
 def test_disabled(guest):
     switch_to(guest, dropPrivileges=True, guarded=False, settings={"enabled": False})
     host_suite(guest, "--state=disabled")
-
-
-def test_flag_off(guest):
-    switch_to(guest, dropPrivileges=True, guarded=False, build="flag-off")
-    host_suite(guest, "--state=unsupported")
