@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -69,3 +70,13 @@ def contains(new, old):
     if isinstance(old, list):
         return all(contains(*pair) for pair in zip(new, old, strict=True))
     return new == old
+
+
+def test_a_file_that_is_spoilt_the_moment_it_appears_is_written_again(tmp_path, monkeypatch):
+    kept, replace = Store(tmp_path), os.replace
+    kept.save("reserved", {"a": "b"})
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", lambda new, path: (replace(new, path), os.truncate(path, 0)))
+        assert asyncio.run(kept.flush())
+    assert asyncio.run(kept.flush())
+    assert Store(tmp_path).load("reserved", KIND, {}) == {"a": "b"}

@@ -11,6 +11,8 @@ FORMAT = 1
 
 _LARGEST = 8 * 2**20
 
+Stamp = tuple[int, int, int] | None
+
 
 def read(folder: str, name: str) -> dict[str, Any]:
     """Raises OSError, or ValueError. Neither quotes the file, as jobs get to see the message."""
@@ -32,7 +34,7 @@ def read(folder: str, name: str) -> dict[str, Any]:
     return content
 
 
-def write(folder: str, name: str, content: dict[str, Any]) -> None:
+def write(folder: str, name: str, content: dict[str, Any]) -> Stamp:
     """All or nothing, and on disk when this returns. Writers must take turns."""
     temporary = os.path.join(folder, f".{name}.new")
     with suppress(FileNotFoundError):
@@ -41,15 +43,14 @@ def write(folder: str, name: str, content: dict[str, Any]) -> None:
         file.write(json.dumps({"format": FORMAT, **content}) + "\n")
         file.flush()
         os.fsync(file.fileno())
+    ours = stamp(folder, f".{name}.new")  # once it has its name, others may have changed it
     os.replace(temporary, os.path.join(folder, name))
     directory = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(directory)
     finally:
         os.close(directory)
-
-
-Stamp = tuple[int, int, int] | None
+    return ours
 
 
 def stamp(folder: str, name: str) -> Stamp:

@@ -73,9 +73,9 @@ def load(state_dir: str) -> Grants:
     return decode(files.read(state_dir, FILE), _boot_id())
 
 
-def save(state_dir: str, grants: Grants) -> None:
+def save(state_dir: str, grants: Grants) -> files.Stamp:
     content = {"grants": grants.device_ids, "boot_id": _boot_id(), "devices": grants.claims}
-    files.write(state_dir, FILE, content | {"cards": grants.cards})
+    return files.write(state_dir, FILE, content | {"cards": grants.cards})
 
 
 def decode(content: Mapping[str, Any], boot_id: str) -> Grants:

@@ -94,8 +94,7 @@ class Grantor:
             return
         self._stamp = None
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        grants.save(folder, wanted)
-        self._saved, self._stamp = wanted, files.stamp(folder, grants.FILE)
+        self._saved, self._stamp = wanted, grants.save(folder, wanted)
 
     def _read(self) -> dict[str, list[str]]:
         try:

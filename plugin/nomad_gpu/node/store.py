@@ -138,8 +138,7 @@ class Store:
                 self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 content = {"boot_id": _boot_id(), "data": msgspec.to_builtins(value)}
                 self._written.pop(name, None)  # a write that fails may still have replaced it
-                files.write(folder, f"{name}.json", content)
-                self._stamps[name] = files.stamp(folder, f"{name}.json")
+                self._stamps[name] = files.write(folder, f"{name}.json", content)
                 self._written[name] = value
 
 
