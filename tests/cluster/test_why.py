@@ -179,7 +179,7 @@ def test_each_cause_is_told_apart_and_says_what_to_change(agent):
             "short of memory",
         ),
         (jobs.shell_job("true").replace("dc1", "dc2"), "nodes-unavailable", "is in datacenter dc1"),
-        (jobs.shell_job("true", ""), "no-device-block", "nvidia/gpu"),
+        (jobs.shell_job("exec sleep 600", ""), "no-device-block", "nvidia/gpu"),
     ]
     for hcl, cause, words in hcls:
         job = agent.submit(hcl)
