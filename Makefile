@@ -7,6 +7,9 @@ PYTEST := $(BIN)/pytest -n $(JOBS) --dist worksteal
 # A file or class stays with one worker, which boots one guest for it.
 PYTEST_NIX := $(BIN)/pytest -n 3 --dist loadscope --no-loadscope-reorder tests/vm tests/nix
 
+# The tests start the product thousands of times, and each start would compile it again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-nix nix-eval fast bench soak lint format dashboard proto system-packages clean
 .NOTPARALLEL:
 

@@ -17,8 +17,10 @@ from nomad_gpu.sim.cache import cache_dir
 HERE = Path(__file__).parent
 PATIENCE = 300  # emulation, on a host that may be busy
 
+# QEMU translates code again for each address that it runs at, hence norandmaps.
 _KERNEL_OPTIONS = (
-    "root=/dev/vda rw console=ttyS0 loglevel=4 net.ifnames=0 mitigations=off panic=-1 "
+    "root=/dev/vda rw console=ttyS0 loglevel=4 net.ifnames=0 panic=-1 "
+    "mitigations=off init_on_alloc=0 norandmaps "
     f"systemd.default_device_timeout_sec={PATIENCE} systemd.default_timeout_start_sec={PATIENCE}"
 )
 _TOOLS = {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin", "PYTHON": sys.executable}
