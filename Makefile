@@ -17,7 +17,8 @@ demo: .venv/.product ## Run a GPU job on a throw-away Nomad
 	@$(BIN)/nomad-gpu demo $(ARGS)
 
 test: system-packages lint ## Run every check and test
-	$(PYTEST) --ignore tests/nix --ignore tests/vm
+	$(BIN)/pytest -n 2 -m timed
+	$(PYTEST) -m "not timed" --ignore tests/nix --ignore tests/vm
 	$(PYTEST_NIX)
 
 test-nix: system-packages .venv/.tools ## Run the checks of the Nix files, and the Debian guest

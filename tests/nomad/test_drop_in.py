@@ -141,6 +141,7 @@ def test_a_bad_setting_stops_the_agent_and_says_why(new_agent):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.timed
 def test_plugin_and_worker_end_with_the_agent(gpu_agent, how):
     agent = gpu_agent("rtx2080")
     family = psutil.Process(agent.process.pid).children(recursive=True)

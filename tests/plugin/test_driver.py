@@ -40,6 +40,7 @@ def test_a_gpu_that_always_stops_the_worker_costs_only_itself(new_plugin, fate, 
     assert seen == {bad}
 
 
+@pytest.mark.timed
 def test_a_gpu_that_hangs_from_the_start_and_shutdown_meanwhile(new_plugin):
     plugin = new_plugin("dual-socket-8")
     plugin.machine.fault(gpu=0, fate="hang")

@@ -48,6 +48,7 @@ def test_a_fault_from_before_start_up_is_in_the_first_message(new_plugin):
     assert plugin.fingerprints.count == 1
 
 
+@pytest.mark.timed
 def test_events_arrive_within_200_ms(new_plugin):
     plugin = new_plugin("dual-socket-8").start(**SLOW_SCANS)
     events = [

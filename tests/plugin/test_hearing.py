@@ -29,6 +29,7 @@ def log_xid(machine, gpu, number, **options):
     machine.log(driver_files.xid_text(machine.spec.gpus[gpu].pci_address, number), **options)
 
 
+@pytest.mark.timed
 def test_a_lost_gpu_does_not_deafen_the_others(without_log):
     plugin = without_log("dual-socket-8").start()
     machine = plugin.machine
@@ -112,6 +113,7 @@ def test_a_gpu_is_known_by_its_identity_when_it_takes_anothers_index(new_plugin)
     holds(lambda: said == {"xid"}, 7)
 
 
+@pytest.mark.timed
 def test_a_storm_of_harmless_xids_delays_no_other(new_plugin, simulate):
     machine = simulate("hgx-h100-8")
     with machine.edit() as spec:
@@ -144,6 +146,7 @@ def test_the_events_that_come_with_an_xid_follow_it(new_plugin):
     holds(lambda: seen == {machine.spec.gpus[0].slices[1].uuid}, 3)
 
 
+@pytest.mark.timed
 def test_a_recovery_event_has_the_action_polled_at_once(new_plugin):
     plugin = new_plugin("nvlink-pairs-4").start(interval=30)
     time.sleep(2.5)  # until samples are 2 s apart
@@ -185,6 +188,7 @@ def test_when_the_batch_of_fields_fails_that_is_said_and_other_calls_serve(new_p
     until(lambda: plugin.codes == {machine.uuids[1]: "remap-failed"})
 
 
+@pytest.mark.timed
 def test_the_log_is_heard_while_nvml_hangs_and_only_the_kernels_own_records(new_plugin):
     plugin = new_plugin("nvlink-pairs-4", files=True).start()
     machine = plugin.machine

@@ -81,6 +81,7 @@ def test_readings_reach_stats_but_not_the_fingerprint(new_plugin):
     assert group.devices[0].hw_locality.pci_bus_id == "0000:1a:00.0"
 
 
+@pytest.mark.timed
 def test_only_the_worker_holds_the_driver(new_plugin):
     plugin = new_plugin("rtx2080").start()
     (worker,) = plugin.workers
