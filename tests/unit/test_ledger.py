@@ -121,6 +121,16 @@ def test_of_two_that_ask_for_one_id_only_one_is_served():
     assert desk.read().barred(A.uuid) == ["still-held"]  # before Nomad has noted the answer
 
 
+def test_an_answer_that_nomad_has_yet_to_note_outlives_a_restart():
+    desk = Desk(A, holds=[hold(A.uuid, answered=False)])
+    desk.reserve(A.uuid)
+    assert desk.restart().barred(A.uuid) == []  # the same allocation asks again
+    desk.read(hold(A.uuid, allocation="second", answered=False))
+    assert desk.restart().barred(A.uuid) == ["still-held"]
+    del desk.holds[0]
+    assert (desk.read().barred(A.uuid), desk.state.ledger.book.served) == ([], {})
+
+
 @pytest.mark.parametrize("reboot", [False, True])
 def test_with_holders_unknown_a_reserved_card_that_changes_waits_for_the_operator(reboot):
     desk = Desk(A, B)

@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from nomad_gpu.gpu import devices, reasons
 from nomad_gpu.gpu.groups import Form
@@ -34,6 +35,7 @@ class Book(Struct, frozen=True):
     listed: tuple[Form, ...] = ()
     booked: tuple[Form, ...] = ()
     dismissed: tuple[str, ...] = ()  # allocations that an operator says are over
+    served: dict[str, tuple[str, ...]] = {}  # allocations, one of which had an ID's last answer
 
 
 def with_format_1(book: Book, reserved: Mapping[str, str], gpus: Iterable[Gpu]) -> Book:
@@ -43,7 +45,7 @@ def with_format_1(book: Book, reserved: Mapping[str, str], gpus: Iterable[Gpu]) 
         parts = _FORMAT_1.fullmatch(place)
         kind, name, replicas = parts.groups() if parts else ("", place, "1")
         booked.append(Form(kind, name, device_ids(uuid, int(replicas)), uuid, _card(uuid, cards)))
-    return Book(book.listed, tuple(dict.fromkeys(booked)), book.dismissed)
+    return replace(book, booked=tuple(dict.fromkeys(booked)))
 
 
 class Ledger:
@@ -61,13 +63,13 @@ class Ledger:
         self._leaving: dict[str, float] = {}  # since when, by UUID
         self._strays: dict[Hold, Form] = {}  # holds in a form that is not listed
         self._against: dict[str, tuple[Reason, ...]] = {}
-        self._served: dict[str, tuple[Holder, ...]] = {}  # one of whom had the last answer, by ID
+        self._served = dict(book.served)
         self._overdue: set[Hold] = set()  # those that a task has waited for in vain
 
     @property
     def book(self) -> Book:
         told = tuple(self.listed.values()) if self._announced else self._inherited
-        return Book(told, self.booked, self._dismissed)
+        return Book(told, self.booked, self._dismissed, dict(self._served))
 
     @property
     def leaving(self) -> frozenset[str]:
@@ -127,13 +129,13 @@ class Ledger:
         # Reserve is not told who asks, but a sole holder can only be the caller. Nomad notes an
         # answer a moment after it has had it, so we remember who may have had the last one.
         served = self._served.get(device_id, ())
-        earlier = [hold for hold in same if hold.answered or hold.holder in served]
+        earlier = [hold for hold in same if hold.answered or hold.holder.alloc_id in served]
         strays = self._strays_on(self.listed[uuid_of(device_id)])
         return (earlier if len(holders(same)) > 1 else []) + [h for h in strays if h.answered]
 
     def reserve(self, ids: Iterable[str]) -> None:
         for one in ids:
-            self._served[one] = holders(hold for hold in self.holds or () if hold.id == one)
+            self._served[one] = tuple(h.holder.alloc_id for h in self.holds or () if h.id == one)
             self.booked = tuple(dict.fromkeys((*self.booked, self.listed[uuid_of(one)])))
 
     def give_up(self, ids: Iterable[str], now: float) -> None:
@@ -264,9 +266,10 @@ def _beside(old: Form, form: Form, held: Collection[str]) -> bool:
     return is_slice(old.uuid) and is_slice(form.uuid) and form.uuid in held
 
 
-def _undecided(device_id: str, served: tuple[Holder, ...], holds: Iterable[Hold]) -> bool:
+def _undecided(device_id: str, served: tuple[str, ...], holds: Iterable[Hold]) -> bool:
     """Whether the file has yet to show which of these had the answer."""
-    return set(served) <= {h.holder for h in holds if h.id == device_id and not h.answered}
+    waiting = {h.holder.alloc_id for h in holds if h.id == device_id and not h.answered}
+    return bool(served) and set(served) <= waiting
 
 
 def _form(holds: Sequence[Hold], cards: Mapping[str, str | None]) -> Form:
