@@ -6,8 +6,10 @@ import pytest
 
 from tests.support.waiting import holds, until
 
+PROFILES = pytest.mark.parametrize("profile", ["dual-socket-8", "hgx-h100-8"])
 
-@pytest.mark.parametrize("profile", ["dual-socket-8", "hgx-h100-8"])
+
+@PROFILES
 def test_at_most_nine_calls_a_gpu_a_second_and_three_when_idle(new_plugin, profile):
     plugin, idle = (new_plugin(profile).start(interval=1, replicas=10) for _ in range(2))
     machine, first = plugin.machine, f"{plugin.machine.uuids[0]}::0"
@@ -28,8 +30,17 @@ def test_at_most_nine_calls_a_gpu_a_second_and_three_when_idle(new_plugin, profi
     assert "N/A" not in plugin.readings(first).values()
     assert not lost
 
-    # One that rests is heard as soon as ever, and wakes when it is reserved.
+
+@pytest.mark.timed
+@PROFILES
+def test_a_gpu_that_rests_is_heard_as_soon_as_ever_and_wakes_when_reserved(new_plugin, profile):
+    idle = new_plugin(profile).start(interval=1, replicas=10)
     uuids = idle.machine.uuids
+    first = f"{uuids[0]}::0"
+    until(lambda: idle.stats.count > 18, 30)
+    read = idle.machine.calls()["nvmlDeviceGetPowerUsage"]
+    holds(lambda: idle.machine.calls()["nvmlDeviceGetPowerUsage"] == read, 2)
+
     idle.machine.lose(1)
     idle.machine.set(2, remap_failed=True)
     idle.machine.xid(3, 79)
