@@ -154,16 +154,22 @@ class Soak:
             if "Xid" in (device.reason or ""):
                 self.command("reset-health", device.uuid)
         deadline = time.monotonic() + 180
-        while not self.all_healthy():
-            assert time.monotonic() < deadline, jobs.health(self.agent)
+        while amiss := self.amiss():
+            assert time.monotonic() < deadline, "\n".join(amiss)
             self.churn(1)
 
-    def all_healthy(self):
+    def amiss(self):
+        """A line for each ID that the plugin or Nomad has out, lacks, or should not have."""
         parts = (part for gpu in self.machine.spec.gpus for part in gpu.slices or [gpu])
         ids = [one for part in parts for one in device_ids(part.uuid, self.settings["replicas"])]
         by_plugin = {one: device.reason for device in self.status().devices for one in device.ids}
         by_nomad = self.agent.wait_for(lambda: jobs.health(self.agent), "GPUs")
-        return by_plugin == by_nomad == dict.fromkeys(ids)
+        return [
+            f"{one}, by {who}: {seen.get(one, 'missing') or 'not wanted'}"
+            for who, seen in (("the plugin", by_plugin), ("Nomad", by_nomad))
+            for one in sorted({*ids, *seen})
+            if one not in ids or one not in seen or seen[one]
+        ]
 
     def measure(self):
         plugin = psutil.Process(self.status().pid)
@@ -201,11 +207,10 @@ def agent(new_agent):
     agent = new_agent("dual-socket-8", dev=False)
     (scratch := agent.folder / "tmp").mkdir()  # for the sockets that killed plugins leave behind
     agent.environment["TMPDIR"] = str(scratch)
-    try:
-        with agent:
-            yield agent
-    finally:
-        kill_descendants(agent)
+    yield agent
+    # Waiting for jobs to stop would fail: a restarted agent never reports the end of some.
+    agent.stop()
+    kill_descendants(agent)
 
 
 @pytest.mark.timeout(MINUTES * 60 + 600)

@@ -43,6 +43,7 @@ class _Allocation(Record):
     namespace: str
     task_group: str
     client_status: str
+    desired_status: str
     allocated_resources: _Resources | None
     job_id: str = msgspec.field(name="JobID")
     id: str = msgspec.field(name="ID")
@@ -77,6 +78,10 @@ class Stored:
         resources = self.allocation.allocated_resources
         names = (resources and resources.tasks) or {}
         buckets = {task: self.contents.buckets.get(f"task-{task}".encode()) for task in names}
+        # A late update writes a deleted allocation back, without tasks, and nothing ends that
+        # record (updateAlloc in client/client.go). A task stores its state before it reserves.
+        if self.allocation.desired_status in ("stop", "evict") and not any(buckets.values()):
+            return {}
         tasks = {task: one.open() if one else Contents({}, {}) for task, one in buckets.items()}
         return {} if all(_is_dead(task, self.allocation) for task in tasks.values()) else tasks
 
