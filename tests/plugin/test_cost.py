@@ -16,7 +16,9 @@ def test_at_most_nine_calls_a_gpu_a_second_and_three_when_idle(new_plugin, profi
     plugin.reserve(*plugin.ids[:4])
     for gpu in range(8):
         machine.set(gpu, gpu_percent=0 if f"{machine.uuids[gpu]}::0" in plugin.ids[:4] else 50)
-    until(lambda: plugin.stats.count > 17, 30)
+    until(lambda: idle.stats.count > 17, 30)  # it rests after 15 s, however late it started
+    sent = plugin.stats.count
+    until(lambda: plugin.stats.count > sent, 5)
     time.sleep(0.5)  # between two samples
     before, idle_before, messages = machine.calls(), idle.machine.calls(), plugin.stats.count
     lost = idle.ever_unhealthy()
