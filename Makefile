@@ -8,14 +8,17 @@ PYTEST := $(BIN)/pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder --dur
 # The tests start the product thousands of times, and each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-nix nix-eval fast bench soak lint format dashboard proto clean
+.PHONY: demo test test-all test-nix nix-eval fast bench soak lint format dashboard proto clean
 .PHONY: system-packages check-packages downloads
 
 demo: .venv/.product ## Run a GPU job on a throw-away Nomad
 	@$(BIN)/nomad-gpu demo $(ARGS)
 
-test: check-packages lint ## Run every check and test
+test: check-packages lint ## Run every check, and every test but the extended ones
 	$(PYTEST) -m "not extended"
+
+test-all: check-packages lint ## Run the extended tests too
+	$(PYTEST)
 
 test-nix: check-packages .venv/.tools ## Check the Nix files, and run every set-up in the Debian guest
 	$(PYTEST) tests/vm tests/nix

@@ -252,6 +252,12 @@ class Settings:
         'the single entry `"all"`.',
         example=["all"], convert=_gpu_ids_or_all,
     )
+    memory_on_demand: bool = _setting(
+        "bool", False,
+        "Whether every whole GPU also serves `nvidia/gpu-memory` jobs when they come, and is whole "
+        "again when they have gone.",
+        example=True,
+    )
     memory_overrun: str = _choice(
         "kill", "warn",
         description="What happens to a task that uses more GPU memory than it reserved.",
@@ -313,7 +319,7 @@ def _check_together(settings: Settings) -> None:
             "each island",
             "keep only one",
         )
-    if settings.memory_gpu_ids:
+    if settings.memory_gpu_ids or settings.memory_on_demand:
         _check_memory_gpus(settings)
     if settings.mig_type == "gpu-memory":
         raise Error('mig_type = "gpu-memory" is the type of units of memory', 'use "gpu-mig"')

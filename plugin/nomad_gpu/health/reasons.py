@@ -24,6 +24,7 @@ class OnReserve(Enum):
 
     REFUSE = auto()  # it refuses, once the servers have had time to learn of the reason
     WAIT = auto()  # it waits longer, because the reason usually passes by itself
+    QUEUE = auto()  # it waits for other tasks to end, which may take any time
     SERVE = auto()  # it serves, because the reason only keeps new placements away
 
 
@@ -324,6 +325,36 @@ SLOTS_UNKNOWN = _row(
     "there is no map of the slots and holders are unknown, so a task may have this GPU",
     "see `nomad-gpu doctor`, or drain the node and run `nomad-gpu reset-health --all`",
     ignorable=False,
+)
+
+# With memory_on_demand, a sound GPU serves whole jobs or shares, and never both.
+BY_THE_GIB = _row(
+    "by-the-gib",
+    "the GPU serves tasks by the GiB now",
+    "it is whole again within 30 s of the last one's end",
+    ignorable=False,
+    on_reserve=OnReserve.SERVE,
+)
+NO_IDLE_GPU = _row(
+    "no-idle-gpu",
+    "no GPU of this model is idle, so no more can serve tasks by the GiB",
+    "this lifts when one has been idle for 15 s",
+    ignorable=False,
+    on_reserve=OnReserve.SERVE,
+)
+NOT_OFFERED = _row(
+    "not-offered",
+    "this GiB is not offered now",
+    "nothing needs doing",
+    ignorable=False,
+    on_reserve=OnReserve.SERVE,
+)
+WAITING_FOR_GPU = _row(
+    "waiting-for-gpu",
+    "the task was placed, but other tasks have taken the GPUs that it could use",
+    "it starts when one has room, or `nomad alloc stop` moves it",
+    ignorable=False,
+    on_reserve=OnReserve.QUEUE,
 )
 
 # NVML as a whole cannot be used.

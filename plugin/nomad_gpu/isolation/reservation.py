@@ -12,8 +12,7 @@ from nomad_gpu.isolation import grants
 from nomad_gpu.isolation.device_nodes import DeviceNumbers, device_nodes
 from nomad_gpu.pool.groups import ListedDevice
 from nomad_gpu.pool.holds import Task
-from nomad_gpu.pool.ids import slot_variable
-from nomad_gpu.pool.listings import Kind
+from nomad_gpu.pool.ids import gpu_variable
 from nomad_gpu.settings import Settings
 
 
@@ -54,8 +53,8 @@ def reservation(
     uuids = ",".join(device.uuid for device in caller.devices)
     environment = {"NOMAD_GPU_UUIDS": uuids}
     for device_id, listed in devices.items():
-        if listed.kind is Kind.SLOT:
-            environment[slot_variable(device_id)] = listed.device.uuid
+        if variable := gpu_variable(device_id):
+            environment[variable] = listed.device.uuid
     if caller.memory_gib:
         environment["NOMAD_GPU_MEMORY_MIB"] = str(caller.memory_gib * GIB // MIB)
     if token:

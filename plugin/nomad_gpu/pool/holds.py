@@ -32,7 +32,7 @@ class Hold(Struct, frozen=True):
     id: str
     kind: Kind
     reserved: bool = False  # Reserve has responded for this ID, so a task may have the device open
-    gpu_uuid: str | None = None  # for a slot: the GPU that the response named
+    gpu_uuid: str | None = None  # for a slot or a share: the GPU that the response named
     task: str = ""  # the task's name
     begun: bool = True  # the client has started on the task, so it may be the caller of a Reserve
     create_index: int = 0  # the servers placed an allocation with a higher one later
@@ -56,7 +56,9 @@ class Task(Struct, frozen=True):
     overrides_cgroup: bool = False
     sets_cuda_variable: bool = False  # its `env` has CUDA_VISIBLE_DEVICES
     picks_gpus: bool = False  # it chooses them by ID, by island or by NUMA node
+    always_rescheduled: bool = False  # its group's reschedule policy is unlimited
 
+    stopped: bool = False  # the servers want its allocation to end
     create_index: int = 0  # as in `Hold`
     device_ids: tuple[str, ...] = ()  # of all its `device` blocks, as Nomad has them
     awaits_reserve: bool = False  # it has begun, and no response of Reserve is stored for it

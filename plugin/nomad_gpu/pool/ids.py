@@ -1,9 +1,13 @@
 """The IDs that Nomad knows devices by. No other module makes one, or takes one apart.
 
-    UUID         a whole GPU, or a MIG device
-    UUID::N      one replica of a device, or one GiB of a GPU's memory
-    slot-N       whichever GPU Reserve chooses
-    UUID::slot   the GPU behind a slot; only the ledger and the grants use this ID
+    UUID               a whole GPU, or a MIG device
+    UUID::N            one replica of a device, or one GiB of a GPU's memory
+    slot-N             whichever GPU Reserve chooses
+    share-K::N         one GiB of whichever GPU the plugin chooses, in share group K
+    UUID::slot         the GPU behind a slot
+    UUID::share-K::N   that GiB, once its GPU is chosen
+
+Only the ledger and the grants use the last two.
 
 The guard loads this module, so it imports nothing.
 """
@@ -13,6 +17,7 @@ SLOT_STAT = "GPU UUID"  # the stat that names the GPU behind a slot
 
 _SEPARATOR = "::"
 _SLOT = "slot-"
+_SHARE = "share-"
 
 
 def device_ids(uuid: str, replicas: int) -> tuple[str, ...]:
@@ -25,7 +30,8 @@ def numbered_ids(uuid: str, count: int) -> tuple[str, ...]:
 
 
 def uuid_of(device_id: str) -> str:
-    """The UUID of the GPU or MIG device that an ID names. A slot's ID comes back unchanged."""
+    """The UUID of the GPU or MIG device that an ID names. That of a slot or a share names none,
+    and gives `slot-N` or `share-K`."""
     return device_id.partition(_SEPARATOR)[0]
 
 
@@ -38,12 +44,32 @@ def slot_id(number: int) -> str:
 
 
 def slot_number(device_id: str) -> int | None:
-    digits = device_id.removeprefix(_SLOT)
-    return int(digits) if digits != device_id and digits.isdecimal() and len(digits) < 5 else None
+    return _number_after(_SLOT, device_id)
 
 
 def is_slot(device_id: str) -> bool:
     return slot_number(device_id) is not None
+
+
+def share_id(number: int, gib_number: int) -> str:
+    return f"{_SHARE}{number}{_SEPARATOR}{gib_number}"
+
+
+def share_number(device_id: str) -> int | None:
+    """The K of `share-K::N`."""
+    return _number_after(_SHARE, uuid_of(device_id))
+
+
+def is_share(device_id: str) -> bool:
+    return share_number(device_id) is not None
+
+
+def share_group_name(model: str, number: int) -> str:
+    return f"{model} {_SHARE}{number}"
+
+
+def model_of_share_group(name: str) -> str:
+    return name.rpartition(" ")[0]
 
 
 def names_gpus(target: str) -> bool:
@@ -51,9 +77,12 @@ def names_gpus(target: str) -> bool:
     return target == "${device.ids}" or target.startswith("${device.attr.unique.island_")
 
 
-def slot_variable(slot: str) -> str:
-    """The variable of Reserve's response that names a slot's GPU. Nomad stores that response."""
-    return f"NOMAD_GPU_SLOT_{slot_number(slot)}"
+def gpu_variable(device_id: str) -> str | None:
+    """The variable of Reserve's response that names the GPU of a slot or a share. Nomad stores that
+    response. None for an ID that names its own GPU."""
+    if is_share(device_id):
+        return f"NOMAD_GPU_SHARE_{share_number(device_id)}"
+    return f"NOMAD_GPU_SLOT_{slot_number(device_id)}" if is_slot(device_id) else None
 
 
 def behind_slot(uuid: str) -> str:
@@ -62,12 +91,14 @@ def behind_slot(uuid: str) -> str:
 
 
 def stable_id(device_id: str, uuid: str) -> str:
-    """An ID that always means the device with this UUID, which a slot's own ID does not."""
+    """An ID that always means the device with this UUID, as no slot's or share's own ID does."""
+    if is_share(device_id):
+        return f"{uuid}{_SEPARATOR}{device_id}"
     return behind_slot(uuid) if is_slot(device_id) else device_id
 
 
 def slot_description(uuid: str, description: str) -> str:
-    """The health description of an unhealthy slot, which begins with its GPU's UUID."""
+    """The health description of a slot or a share's ID, which begins with its GPU's UUID."""
     return f"{uuid}: {description}"
 
 
@@ -75,3 +106,8 @@ def uuid_in_description(description: str) -> str | None:
     """The UUID that `slot_description` put in, if there is one."""
     uuid, separator, _ = description.partition(": ")
     return uuid if separator and " " not in uuid else None
+
+
+def _number_after(prefix: str, text: str) -> int | None:
+    digits = text.removeprefix(prefix)
+    return int(digits) if digits != text and digits.isdecimal() and len(digits) < 5 else None

@@ -31,6 +31,11 @@ class Kind(StrEnum):
     SLOT = "slot"  # all of a GPU, under the ID of a slot
     REPLICAS = "replicas"  # one of several places on a device that tasks take turns on
     MEMORY = "memory"  # one GiB of a GPU's memory
+    SHARE = "share"  # one GiB of a GPU that is whole at other times. It is held, but never listed
+
+    @property
+    def is_gib(self) -> bool:
+        return self in (Kind.MEMORY, Kind.SHARE)
 
 
 class ListingKey(NamedTuple):
@@ -125,6 +130,8 @@ def in_slot(listing: Listing) -> Listing:
 def kind_of(group_type: str, group_name: str, device_id: str) -> Kind:
     """The kind behind an ID that comes with no listing, as those in Nomad's own records do."""
     uuid = ids.uuid_of(device_id)
+    if ids.is_share(device_id):
+        return Kind.SHARE
     if ids.is_slot(device_id) or device_id == ids.behind_slot(uuid):
         return Kind.SLOT
     if device_id == uuid:

@@ -9,8 +9,7 @@ from msgspec.structs import replace
 
 from nomad_gpu.gpu.model import GIB, MIB, Gpu, GpuProcess
 from nomad_gpu.pool.holds import Hold, Holder, Task
-from nomad_gpu.pool.ids import uuid_of
-from nomad_gpu.pool.listings import Kind
+from nomad_gpu.pool.ids import is_share, uuid_of
 
 GRACE_SECONDS = 1.5  # so that one sample never decides. With samples 2 s apart, a kill takes 4 s
 SHOWN_SECONDS = 3600.0  # how long an overrun is shown after its allocation has ended
@@ -109,7 +108,7 @@ def reserved_bytes(holds: Iterable[Hold]) -> dict[str, Counter[Owner]]:
     """The bytes that each task has reserved, by the GPU's UUID."""
     by_gpu = defaultdict[str, Counter[Owner]](Counter)
     for hold in holds:
-        if hold.kind is Kind.MEMORY:
+        if hold.kind.is_gib and not is_share(hold.id):  # such a share has no GPU yet
             by_gpu[uuid_of(hold.id)][Owner(hold.holder, hold.task)] += GIB
     return dict(by_gpu)
 
@@ -123,7 +122,7 @@ def by_holder(sizes: Iterable[tuple[Owner, int]]) -> Counter[Holder]:
 
 def with_other_devices(holds: Iterable[Hold]) -> set[Owner]:
     """The owners that also hold a whole GPU, a MIG device or a replica."""
-    others = (hold for hold in holds if hold.kind is not Kind.MEMORY)
+    others = (hold for hold in holds if not hold.kind.is_gib)
     return {Owner(hold.holder, task) for hold in others for task in (hold.task, None)}
 
 

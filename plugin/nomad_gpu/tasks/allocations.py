@@ -17,7 +17,7 @@ class StoredTask(Struct, frozen=True):
     dead: bool | None = None  # None if its state has yet to be stored
     run_complete: bool = False  # it is dead, and `nomad alloc restart -all-tasks` cannot revive it
     reserved: bool = False  # the client has stored the response of Reserve
-    slot_gpus: Mapping[str, str] = {}  # the GPU that the response named for each slot
+    named_gpus: Mapping[str, str] = {}  # by the ID of a slot or a share, its GPU in that response
 
 
 class StoredAllocation(Struct, frozen=True):
@@ -63,7 +63,7 @@ class StoredAllocation(Struct, frozen=True):
                         device_id,
                         kind_of(devices.type, devices.name, device_id),
                         reserved=stored.reserved,
-                        gpu_uuid=stored.slot_gpus.get(device_id),
+                        gpu_uuid=stored.named_gpus.get(device_id),
                         task=stored.task.name,
                         begun=stored.begun,
                         create_index=record.create_index,

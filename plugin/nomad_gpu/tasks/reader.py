@@ -15,7 +15,6 @@ from msgspec.structs import replace
 from nomad_gpu import files
 from nomad_gpu.health.reasons import Reason
 from nomad_gpu.pool.holds import Hold, Task
-from nomad_gpu.pool.listings import Kind
 from nomad_gpu.tasks import agent_start, bolt, problems
 from nomad_gpu.tasks.allocations import StoredAllocation
 from nomad_gpu.tasks.cgroups import TaskCgroups, task_cgroups
@@ -102,7 +101,7 @@ class StateFile:
 def _client_state(allocations: Collection[StoredAllocation]) -> ClientState:
     holds = tuple(hold for allocation in allocations for hold in allocation.holds())
     tasks = tuple(stored.task for allocation in allocations for stored in allocation.live_tasks)
-    limited = {hold.holder.alloc_id for hold in holds if hold.kind is Kind.MEMORY}
+    limited = {hold.holder.alloc_id for hold in holds if hold.kind.is_gib}
     overrides = [(each.record.id, path) for each in allocations for path in each.cgroup_overrides]
     limited_tasks = [task for task in tasks if task.alloc_id in limited]
     return ClientState(holds, tasks, task_cgroups(limited_tasks, overrides))

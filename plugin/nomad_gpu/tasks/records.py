@@ -133,9 +133,14 @@ class TaskInJob(_Record):
     resources: _Requests | None = None
 
 
+class _ReschedulePolicy(_Record):
+    unlimited: bool = False
+
+
 class _TaskGroup(_Record):
     name: str
     tasks: list[TaskInJob]
+    reschedule_policy: _ReschedulePolicy | None = None
 
 
 class _Job(_Record):

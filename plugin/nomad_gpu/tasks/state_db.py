@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from nomad_gpu.pool.groups import VENDOR
 from nomad_gpu.pool.holds import Task
-from nomad_gpu.pool.ids import is_slot, names_gpus, slot_variable, uuid_of
+from nomad_gpu.pool.ids import gpu_variable, names_gpus, uuid_of
 from nomad_gpu.tasks import records
-from nomad_gpu.tasks.allocations import StoredAllocation, StoredTask
+from nomad_gpu.tasks.allocations import StoredAllocation, StoredTask, is_stopped
 from nomad_gpu.tasks.bolt import Database, FormatError
 from nomad_gpu.tasks.cgroups import ANY_CGROUP
 
@@ -74,9 +74,12 @@ class AllocationReader:
             overrides = []
         except FormatError:
             groups, overrides = [], [ANY_CGROUP]
-        in_job = {t.name: t for g in groups if g.name == record.task_group for t in g.tasks}
+        own = [group for group in groups if group.name == record.task_group]
+        in_job = {task.name: task for group in own for task in group.tasks}
         overrides += (path for task in in_job.values() for path in _cgroup_overrides(task))
         tasks = [_described(record, name, in_job.get(name)) for name in record.task_resources]
+        if any(group.reschedule_policy and group.reschedule_policy.unlimited for group in own):
+            tasks = [replace(task, always_rescheduled=True) for task in tasks]
         self._records[key] = _Record(len(data), record, tasks, tuple(overrides))
         return self._records[key]
 
@@ -91,6 +94,7 @@ def _described(
         name,
         job=f"{record.namespace}/{record.job_id}",
         has_cores=bool(resources.cpu and resources.cpu.reserved_cores),
+        stopped=is_stopped(record),
         create_index=record.create_index,
         device_ids=tuple(device_id for block in blocks for device_id in block.ids or ()),
     )
@@ -128,9 +132,9 @@ def _read_task(database: Database, key: bytes, task: Task) -> StoredTask:
     begun, dead = bool(stored or local), state == "dead"
     task = replace(task, awaits_reserve=begun and not (dead or response))
     variables = _variables(response) if response and task.device_ids else {}
-    slot_gpus = {s: _gpu_in(variables, s) for s in task.device_ids if response and is_slot(s)}
+    named_gpus = _named_gpus(variables, task.device_ids) if response else {}
     if response:
-        uuids = (slot_gpus.get(device_id) or uuid_of(device_id) for device_id in task.device_ids)
+        uuids = (named_gpus.get(device_id) or uuid_of(device_id) for device_id in task.device_ids)
         indexes = str(variables.get("CUDA_VISIBLE_DEVICES")).startswith("0")
         task = replace(task, gpus=tuple(dict.fromkeys(uuids)), given_indexes=indexes)
     task = _with_handle(task, local) if local else task
@@ -142,7 +146,7 @@ def _read_task(database: Database, key: bytes, task: Task) -> StoredTask:
         dead=dead if stored else None,
         run_complete=local_state.run_complete,
         reserved=bool(response),
-        slot_gpus=slot_gpus,
+        named_gpus=named_gpus,
     )
 
 
@@ -153,10 +157,14 @@ def _variables(response: records.HookState) -> dict[str, str]:
     return {}
 
 
-def _gpu_in(variables: dict[str, str], slot: str) -> str:
-    if not isinstance(uuid := variables.get(slot_variable(slot)), str):
-        raise FormatError(f"the reservation of {slot} names no GPU")
-    return uuid
+def _named_gpus(variables: dict[str, str], device_ids: tuple[str, ...]) -> dict[str, str]:
+    named = {}
+    for device_id in device_ids:
+        if variable := gpu_variable(device_id):
+            if not isinstance(uuid := variables.get(variable), str):
+                raise FormatError(f"the reservation of {device_id} names no GPU")
+            named[device_id] = uuid
+    return named
 
 
 def _with_handle(task: Task, local_state: bytes) -> Task:
