@@ -4,7 +4,7 @@ import json
 import uuid
 
 from nomad_gpu.node import client
-from nomad_gpu.pool.ids import is_slot, slot_variable
+from nomad_gpu.pool.ids import is_slot, gpu_variable
 from tests.guard.engines import IMAGE
 from tests.guard.host import TIMEOUT
 from tests.support import jobs
@@ -115,7 +115,7 @@ class Cluster:
     def reserved(self, job):
         """The job's GPUs. That of a slot is the one that Reserve's response named."""
         return [
-            self.report(job).env[slot_variable(key)] if is_slot(key) else key
+            self.report(job).env[gpu_variable(key)] if is_slot(key) else key
             for key in jobs.device_ids(self.agent, self.allocation(job))
         ]
 
