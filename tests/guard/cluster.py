@@ -4,7 +4,7 @@ import json
 import uuid
 
 from nomad_gpu.node import client
-from nomad_gpu.pool.ids import is_slot, gpu_variable
+from nomad_gpu.pool.ids import gpu_variable, is_slot
 from tests.guard.engines import IMAGE
 from tests.guard.host import TIMEOUT
 from tests.support import jobs

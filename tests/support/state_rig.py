@@ -16,7 +16,7 @@ from nomad_gpu.gpu.model import (
     NvmlEvent,
     Sample,
 )
-from nomad_gpu.node import commands, events, reserve
+from nomad_gpu.node import commands, events, queueing, reserve
 from nomad_gpu.node.state import State
 from nomad_gpu.node.stored import StoredState
 from nomad_gpu.nvml.protocol import Report, Scan
@@ -108,17 +108,27 @@ class StateRig:
         self.send(events.Reserved(ids))
         return [self.uuids[device_id] for device_id in ids]
 
+    def reserve_share(self, *ids, call=None):
+        """One look of a Reserve for a share. Gives the GPU's UUID, or else the `Delay`."""
+        call = call or queueing.Call(ids)
+        if delay := call.share_delay(self.snapshot):
+            return delay
+        shares = call.shares(self.snapshot)
+        self.send(events.ShareServed(tuple(share.key for share in shares), shares[0].gpu_uuid))
+        return shares[0].gpu_uuid
+
     def reset_health(self, selector=None):
         return self.send(commands.health_reset(self.snapshot, selector))
 
     def forget(self, prefix):
         return self.send(commands.allocation_forgotten(self.snapshot, prefix))
 
-    def restart(self, *, ledger=None, slots=None, reboot=False, poll=True, **changes):
-        """Starts again from what is stored, or from the given ledger or slot map in its place."""
+    def restart(self, *, ledger=None, slots=None, shares=None, reboot=False, poll=True, **changes):
+        """Starts again from what is stored, with the given parts in place of the stored ones."""
         self.config |= changes
         stored = self.snapshot.stored
         stored = replace(stored, ledger=ledger or stored.ledger, slots=slots or stored.slots)
+        stored = replace(stored, shares=shares or stored.shares)
         if reboot:
             stored = replace(stored, inventory=after_reboot(stored.inventory), faults={})
         self._start(msgspec.json.decode(msgspec.json.encode(stored), type=StoredState), poll=poll)

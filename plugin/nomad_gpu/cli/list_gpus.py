@@ -19,7 +19,7 @@ from nomad_gpu.cli import options, output
 from nomad_gpu.gpu import selectors
 from nomad_gpu.gpu.model import GIB, MIB
 from nomad_gpu.node import probe
-from nomad_gpu.node.status import DeviceStatus, Status
+from nomad_gpu.node.status import DeviceStatus, Status, WaitingTask
 from nomad_gpu.pool.ids import is_slot
 from nomad_gpu.pool.memory import MemoryUsage
 from nomad_gpu.tasks.cgroups import memory_by_allocation
@@ -81,6 +81,7 @@ def _as_json(status: Status) -> dict[str, Any]:
         "unidentified": status.unidentified,
         "unoffered": status.unoffered,
         "holders_unknown": status.holders_unknown and str(status.holders_unknown),
+        "waiting": status.waiting,
     }
 
 
@@ -118,9 +119,19 @@ def _table(status: Status, width: int) -> RenderableType:
         for index, reason in status.unidentified.items()
     )
     lines += unoffered
+    lines += (Text(_waiting_note(task, short_ids)) for task in status.waiting)
     if status.problem:
         lines.append(Text(f"All are unhealthy: {status.problem}"))
     return Group(*lines)
+
+
+def _waiting_note(task: WaitingTask, short_ids: dict[str, str]) -> str:
+    who, gpu = f"{task.holder} (task {printable(task.task)})", short_ids.get(task.gpu_uuid or "")
+    if task.gib is None:
+        return f"{who} waits until the tasks by the GiB on {gpu} have ended"
+    if gpu:
+        return f"{who} gets {task.gib} GiB of {gpu} once that is withdrawn from whole jobs"
+    return f"{who} waits for a GPU with {task.gib} GiB free"
 
 
 def _column_widths(rows: list[tuple[str, ...]], width: int) -> list[int]:
@@ -139,6 +150,8 @@ def _notes(
     if device.gpu_uuid != device.uuid:
         yield f"MIG device of {short_parent_ids[device.gpu_uuid]}"
     yield from (f"offered as {device_id}" for device_id in device.ids if is_slot(device_id))
+    if device.serves_shares:
+        yield "serves tasks by the GiB"
     yield from _holder_notes(device)
     if device.reason and device.reason != node_problem:
         yield device.reason

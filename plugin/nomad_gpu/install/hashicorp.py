@@ -81,7 +81,8 @@ def require_no_renamed_hold(plan: InstallPlan, config: AgentConfig, settings: Se
             f"{'; '.join(names)}. Nomad would take them for free ones",
             f"wait for those to end, or drain the node with {_DRAIN}",
         )
-    may_rename = settings.replicas > 1 or settings.memory_gpu_ids or regrouped
+    by_the_gib = settings.memory_gpu_ids or settings.memory_on_demand
+    may_rename = settings.replicas > 1 or by_the_gib or regrouped
     if holds is None or may_rename or any(map(is_renamed, ledger.listed)):
         plan.notes.append(
             f"Drain the node before the restart, with {_DRAIN}: its GPUs may have other names "

@@ -22,17 +22,17 @@ def callers(snapshot: Snapshot, block: Mapping[str, ListedDevice]) -> list[Calle
 
 def _caller(snapshot: Snapshot, block: Mapping[str, ListedDevice], task: Task | None) -> Caller:
     pool = snapshot.pool
-    # The GPUs of a later block's slots are not chosen yet. That block's response will have them.
+    # A later block's slots or share may yet get other GPUs. That block's response will have them.
     kinds = {
         hold.id: hold.kind
         for hold in pool.holds or ()
         if task and (hold.holder.alloc_id, hold.task) == (task.alloc_id, task.name)
-        if hold.kind is not Kind.SLOT or hold.reserved
+        if hold.kind not in (Kind.SLOT, Kind.SHARE) or hold.reserved
     }
     by_uuid = {listed.device.uuid: listed.device for listed in (*pool.listed, *block.values())}
     kinds |= {stable_id(key, listed.device.uuid): listed.kind for key, listed in block.items()}
     uuids = tuple(uuid for uuid in dict.fromkeys(map(uuid_of, kinds)) if uuid in by_uuid)
-    gib = Counter(uuid_of(key) for key, kind in kinds.items() if kind is Kind.MEMORY)
+    gib = Counter(uuid_of(key) for key, kind in kinds.items() if kind.is_gib)
     devices = [by_uuid[uuid] for uuid in uuids]
     task = task and replace(task, gpus=uuids)
     return Caller(task, devices, min(gib.values(), default=0), _is_every_gpu(snapshot, uuids))

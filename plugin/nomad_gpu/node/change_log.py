@@ -36,6 +36,7 @@ class ChangeLog:
         # Without a scan, the problem concerns the whole node, and has had its one line.
         if after.unhealthy != before.unhealthy and after.driver.scanned:
             _health(before, after)
+        _shares(before.pool.on_demand.withdrawn, after.pool.on_demand.withdrawn)
 
     def _hardware(self, snapshot: Snapshot) -> None:
         """Logs, once each, what is odd about the GPUs or about the settings that name them."""
@@ -79,7 +80,7 @@ def _degraded(before: Snapshot, after: Snapshot) -> None:
 
 
 def _health(before: Snapshot, after: Snapshot) -> None:
-    earlier, unhealthy = _by_uuid(before.unhealthy), _by_uuid(after.unhealthy)
+    earlier, unhealthy = _by_uuid(before.out_of_service), _by_uuid(after.out_of_service)
     for uuid, current in unhealthy.items():
         if current != earlier.get(uuid):
             details = {"gpu": uuid, "code": reasons.codes(current), "reason": reasons.join(current)}
@@ -87,6 +88,13 @@ def _health(before: Snapshot, after: Snapshot) -> None:
     offered = {listed.device.uuid for listed in after.pool.listed}
     if recovered := offered & earlier.keys() - unhealthy.keys():
         log.info("GPUs are healthy", extra={"gpus": " ".join(sorted(recovered))})
+
+
+def _shares(before: frozenset[str], after: frozenset[str]) -> None:
+    for uuid in after - before:
+        log.info("GPU is kept for tasks by the GiB", extra={"gpu": uuid})
+    for uuid in before - after:
+        log.info("GPU is no longer kept for tasks by the GiB", extra={"gpu": uuid})
 
 
 def _by_uuid(by_listing: ReasonsByListing) -> dict[str, tuple[Reason, ...]]:

@@ -14,6 +14,7 @@ from nomad_gpu.node.stored import Release
 from nomad_gpu.nvml.protocol import Message
 from nomad_gpu.pool.groups import ListedDevice
 from nomad_gpu.pool.memory import MemoryUsage
+from nomad_gpu.pool.shares import ShareKey
 from nomad_gpu.tasks.reader import ClientState
 
 
@@ -104,6 +105,11 @@ class Reserved(_Event, frozen=True):
     device_ids: tuple[str, ...]
 
 
+class ShareServed(_Event, frozen=True):
+    callers: tuple[ShareKey, ...]  # the response goes to the task of one of these
+    gpu_uuid: str
+
+
 class ReserveRefused(_Event, frozen=True):
     device_ids: tuple[str, ...]
 
@@ -155,6 +161,7 @@ Event = (
     | SlotsRequested
     | SlotsRestored
     | Reserved
+    | ShareServed
     | ReserveRefused
     | RefreshRequested
     | ReleaseChanged

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 from nomad_gpu.gpu import selectors
+from nomad_gpu.gpu.model import Device
 from nomad_gpu.health import reasons
 from nomad_gpu.health.conditions import EXCLUSIVE_MODE
 from nomad_gpu.health.reasons import Reason
@@ -39,8 +40,8 @@ def gather(
 ) -> Evidence:
     """Adds, to the faults of the hardware, what follows from this listing and from the node."""
     device, faults, doubts = listed.device, list(gpu_faults), []
-    is_read, health = measurements.is_read(device), measurements.health(device)
-    if len(listed.ids) > 1 and health and health.compute_mode == EXCLUSIVE_MODE:
+    is_read = measurements.is_read(device)
+    if len(listed.ids) > 1 and is_exclusive(device, measurements):
         faults.append(reasons.EXCLUSIVE)
     if is_read and isinstance(
         gib := listings.gib_to_offer(device, settings.memory_gpu_ids), Reason
@@ -60,6 +61,12 @@ def gather(
     if not is_read:
         doubts.append(reasons.NOT_READ)
     return Evidence(tuple(faults), tuple(doubts))
+
+
+def is_exclusive(device: Device, measurements: Measurements) -> bool:
+    """Whether its compute mode lets only one process use it at a time."""
+    health = measurements.health(device)
+    return bool(health and health.compute_mode == EXCLUSIVE_MODE)
 
 
 def reasons_for(

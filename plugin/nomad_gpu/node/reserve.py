@@ -17,24 +17,22 @@ from nomad_gpu.node import events, listing_health
 from nomad_gpu.node.callers import callers
 from nomad_gpu.node.feed import Feed
 from nomad_gpu.node.log_once import LogOnce
+from nomad_gpu.node.queueing import WAIT_SECONDS, Call
 from nomad_gpu.node.services.grants import GrantWriter
 from nomad_gpu.node.services.holders import HolderService
 from nomad_gpu.node.snapshot import Snapshot
 from nomad_gpu.node.store import DISK_SECONDS, Store
 from nomad_gpu.pool.groups import ListedDevice
 from nomad_gpu.pool.holds import name_allocations
-from nomad_gpu.pool.ids import is_slot
+from nomad_gpu.pool.ids import is_share, is_slot
 from nomad_gpu.pool.pool import SERVER_DELAY_SECONDS
 
 if TYPE_CHECKING:
     from nomad_gpu.node.services.confine import Confiner
 
-# How long a task waits for a reason that usually passes. That is longer than eight GPUs take to
-# attach, and than Nomad's default max_kill_timeout of 30 s.
-WAIT_SECONDS = 60.0
-
 _ATTACH_SECONDS = 30.0
 _RETRY_SECONDS = 0.5
+_NOT_STORED = "a reservation is served, though it is not yet in state_dir"
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +41,7 @@ def blocking(snapshot: Snapshot, device_ids: Collection[str]) -> dict[str, tuple
     """By UUID, the reasons why no task may start on these devices now."""
     pool = snapshot.pool
     if unknown := [device_id for device_id in device_ids if device_id not in pool.by_id]:
-        raise Error(
-            f"unknown device IDs {unknown}: this node does not offer them now",
-            "`nomad-gpu list` shows what it has",
-        )
+        raise _not_offered(unknown)
     blocked = {}
     for device_id in device_ids:
         listed, stable_id = pool.by_id[device_id], pool.stable_id(device_id)
@@ -60,6 +55,8 @@ def blocking(snapshot: Snapshot, device_ids: Collection[str]) -> dict[str, tuple
         booking += cordons.reasons_for(snapshot.stored.cordons, listed.device, alloc_ids)
         if earlier := pool.earlier_holds(device_id):
             booking.append(reasons.STILL_HELD.about(holder=name_allocations(earlier)))
+        if pool.bookings[listed.key].has_shares:  # the servers heard too late that it has them
+            booking.append(reasons.WAITING_FOR_GPU)
         evidence = snapshot.evidence[listed.key]
         evidence = replace(evidence, faults=_not_served(evidence.faults))
         given = listing_health.reasons_for(
@@ -68,6 +65,13 @@ def blocking(snapshot: Snapshot, device_ids: Collection[str]) -> dict[str, tuple
         if unhealthy := tuple(reason for reason in given if not reason.degrades):
             blocked[listed.device.uuid] = unhealthy
     return blocked
+
+
+def _not_offered(device_ids: list[str]) -> Error:
+    return Error(
+        f"unknown device IDs {device_ids}: this node does not offer them now",
+        "`nomad-gpu list` shows what it has",
+    )
 
 
 def _not_served(some: Iterable[Reason]) -> tuple[Reason, ...]:
@@ -83,7 +87,11 @@ class Wait:
         self._failed_at: float | None = None
 
     def is_over(self, blockers: Iterable[Reason], now: float) -> bool:
-        if all(reason.handling.on_reserve is OnReserve.WAIT for reason in blockers):
+        """A wait for other tasks to end does not count here. `queueing.py` has its limits."""
+        handlings = {reason.handling.on_reserve for reason in blockers}
+        if OnReserve.QUEUE in handlings:
+            self._asked_at = now
+        if OnReserve.REFUSE not in handlings:
             self._failed_at = None
             return now - self._asked_at >= WAIT_SECONDS
         # A batch job is retried once, 5 s after a refusal. By then the servers must know of the
@@ -110,7 +118,12 @@ class Reserver:
     async def reserve(self, device_ids: tuple[str, ...]) -> Reservation:
         """What the task is given, once its devices are ready for it and that is on disk."""
         await self._feed.until(lambda snapshot: snapshot.announced)
-        devices = await self._wait_and_reserve(device_ids)
+        if not self._feed.snapshot.settings.enabled:
+            raise Error(reasons.DISABLED.what, reasons.DISABLED.remedy)
+        if any(map(is_share, device_ids)):
+            devices = await self._wait_for_share(device_ids)
+        else:
+            devices = await self._wait_and_reserve(device_ids)
         token = await self._grants.issue(devices) if self._grants and devices else None
         snapshot = self._feed.snapshot
         caller, *_ = possible = callers(snapshot, devices)
@@ -138,9 +151,7 @@ class Reserver:
 
     async def _wait_and_reserve(self, device_ids: tuple[str, ...]) -> dict[str, ListedDevice]:
         feed = self._feed
-        if not feed.snapshot.settings.enabled:
-            raise Error(reasons.DISABLED.what, reasons.DISABLED.remedy)
-        wait, has_waited = Wait(feed.now()), False
+        call, wait, has_waited = Call(device_ids), Wait(feed.now()), False
         may_move = has_slots = any(map(is_slot, device_ids))
         if has_slots:  # the best set may be among GPUs that the driver has yet to show
             await feed.until(_all_attached, _ATTACH_SECONDS)
@@ -157,12 +168,39 @@ class Reserver:
             if not has_waited:
                 has_waited = True
                 log.info("a reservation waits", extra={"reason": text})
-            if wait.is_over(chain(*blocked.values()), feed.now()):
+            blockers, for_room = [*chain(*blocked.values())], call.delay_for_room(feed.snapshot)
+            queued_enough = for_room.reason in blockers and call.is_refused(for_room, feed.now())
+            if wait.is_over(blockers, feed.now()) or queued_enough:
                 log.warning("a reservation is refused", extra={"reason": text})
                 feed.send(events.ReserveRefused(device_ids))
                 raise Error(text)
             await asyncio.sleep(_RETRY_SECONDS)
             await self._holders.read()
+
+    async def _wait_for_share(self, device_ids: tuple[str, ...]) -> dict[str, ListedDevice]:
+        feed, call, logged = self._feed, Call(device_ids), None
+        await self._holders.read(reserving=device_ids)
+        if unknown := [key for key in device_ids if not feed.snapshot.pool.lists(key)]:
+            raise _not_offered(unknown)
+        while delay := call.share_delay(snapshot := feed.snapshot):
+            if call.is_refused(delay, feed.now()):
+                log.warning("a reservation is refused", extra={"reason": delay.reason})
+                raise Error(delay.reason.what, delay.reason.remedy)
+            if delay.reason != logged:
+                log.info("a reservation waits", extra={"reason": (logged := delay.reason)})
+            await feed.until(lambda later: later is not snapshot, _RETRY_SECONDS)
+        shares = call.shares(snapshot)
+        listed = snapshot.pool.on_demand.as_listed(shares[0])
+        feed.send(events.ShareServed(tuple(share.key for share in shares), listed.device.uuid))
+        if not await self._is_stored():
+            log.warning(_NOT_STORED)
+        return dict.fromkeys(device_ids, listed)
+
+    async def _is_stored(self) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DISK_SECONDS):
+                return await self._store.flush()
+        return False
 
     def _assign_slots(self, device_ids: tuple[str, ...]) -> dict[str, str]:
         """Has the best GPUs put behind the slots. Gives each changed slot's earlier GPU."""
@@ -182,15 +220,13 @@ class Reserver:
         feed = self._feed
         feed.send(events.Reserved(device_ids))
         devices = {device_id: feed.snapshot.pool.by_id[device_id] for device_id in device_ids}
-        with suppress(TimeoutError):
-            async with asyncio.timeout(DISK_SECONDS):
-                if await self._store.flush():
-                    return devices
+        if await self._is_stored():
+            return devices
         if moved:
             log.warning("no GPU is chosen for its links, since state_dir cannot be written")
             feed.send(events.SlotsRestored(moved))
             return None
-        log.warning("a reservation is served, though it is not yet in state_dir")
+        log.warning(_NOT_STORED)
         return devices
 
 

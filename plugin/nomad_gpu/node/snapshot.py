@@ -85,6 +85,15 @@ class Snapshot(Struct, frozen=True):
         return "serving" if self.driver.scanned else "starting"
 
     @property
+    def out_of_service(self) -> ReasonsByListing:
+        """`unhealthy`, as an operator means it: a GPU that serves shares is in service."""
+        faults = {
+            key: tuple(reason for reason in every if reason != reasons.BY_THE_GIB)
+            for key, every in self.unhealthy.items()
+        }
+        return {key: each for key, each in faults.items() if each}
+
+    @property
     def gpus_in_use(self) -> list[Gpu]:
         return model.not_ignored(self.inventory.gpus, self.settings.ignored_gpu_ids)
 

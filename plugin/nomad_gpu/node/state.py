@@ -1,12 +1,13 @@
 """The one writer. `State.apply` takes an event and the time, and nothing else changes the node."""
 
+from collections.abc import Iterable, Mapping
 from typing import assert_never
 
 from msgspec.structs import replace
 
 from nomad_gpu.gpu import best_set
 from nomad_gpu.gpu.model import LoggedXid, NvmlEvent
-from nomad_gpu.health import cordons, nvlinks
+from nomad_gpu.health import cordons, nvlinks, reasons
 from nomad_gpu.health.cordons import CordonRecord
 from nomad_gpu.health.reasons import Reason
 from nomad_gpu.isolation import exec_nodes
@@ -19,8 +20,10 @@ from nomad_gpu.node.stored import StoredState
 from nomad_gpu.node.wanted import WantedListings
 from nomad_gpu.nvml.protocol import Quarantined, Report, Unavailable
 from nomad_gpu.pool import outdated_jobs
-from nomad_gpu.pool.listings import Kind
+from nomad_gpu.pool.listings import Kind, ListingKey
+from nomad_gpu.pool.on_demand import OnDemand
 from nomad_gpu.pool.pool import Pool, PoolView
+from nomad_gpu.pool.slots import Chooser
 from nomad_gpu.settings import Settings
 from nomad_gpu.tasks import problems
 from nomad_gpu.tasks.reader import ClientState
@@ -34,7 +37,8 @@ class State:
     ) -> None:
         self._settings = settings
         self._driver = DriverState(settings, stored)
-        self._pool = Pool(stored.ledger, stored.slots, settings.ignored_gpu_ids)
+        on_demand = OnDemand(stored.shares, offering=settings.memory_on_demand)
+        self._pool = Pool(stored.ledger, stored.slots, on_demand, settings.ignored_gpu_ids)
         self._wanted = WantedListings(settings, stored)
         self._release = stored.release
         self._cordons = stored.cordons
@@ -53,7 +57,7 @@ class State:
         self._worker = events.WorkerChanged(restarts=0, avoids_processes=False)
         self._want_listings(now)
         self.measurements = Measurements()
-        self.snapshot = self._take_snapshot()
+        self.snapshot = self._take_snapshot(now)
 
     def apply(self, event: Event, now: float) -> None:
         """`now` is in seconds, on the monotonic clock."""
@@ -64,7 +68,7 @@ class State:
             self.measurements, samples=driver.samples, process_samples=driver.process_samples
         )
         driver.follow_use(self._pool.view, now)
-        if (snapshot := self._take_snapshot()) != self.snapshot:
+        if (snapshot := self._take_snapshot(now)) != self.snapshot:
             self.snapshot = snapshot
 
     def _change(self, event: Event, now: float) -> bool:  # noqa: C901
@@ -115,6 +119,8 @@ class State:
                 self._pool.restore_slots(gpus, now)
             case events.Reserved(device_ids):
                 self._pool.reserve(device_ids)
+            case events.ShareServed(callers, uuid):
+                self._pool.serve_share(callers, uuid, now)
             case events.ReserveRefused(device_ids):
                 self._pool.refuse(device_ids, now)
             case events.ReleaseChanged(release):
@@ -193,14 +199,26 @@ class State:
     def _assign_slots(self, device_ids: tuple[str, ...], now: float) -> None:
         snapshot = self.snapshot
         slots = [listed for listed in snapshot.pool.listed if listed.kind is Kind.SLOT]
-        healthy = {s.device.uuid: s.device.gpu for s in slots if s.key not in snapshot.unhealthy}
-        degraded = {slot.device.uuid for slot in slots if slot.key in snapshot.degraded}
+        healthy = {slot.device.uuid for slot in slots if slot.key not in snapshot.unhealthy}
+        self._pool.assign_slots(device_ids, healthy, self._chooser(snapshot.degraded), now)
 
+    def _plan_shares(self, given: Mapping[ListingKey, list[Reason]], now: float) -> None:
+        unhealthy, degraded = listing_health.split(given)
+        usable = {
+            listed.key: unhealthy.get(listed.key, ())
+            for listed in self._pool.view.listed
+            if not listing_health.is_exclusive(listed.device, self.measurements)
+        }
+        self._pool.plan_shares(usable, self._chooser(degraded), now)
+
+    def _chooser(self, degraded: Iterable[ListingKey]) -> Chooser:
         def choose(uuids: list[str], count: int) -> list[str]:
-            free = [nvlinks.as_now(healthy[uuid], snapshot.driver.live) for uuid in uuids]
-            return [gpu.uuid for gpu in best_set.best_set(free, count, degraded)]
+            gpus = {gpu.uuid: gpu for gpu in self._driver.inventory.gpus}
+            free = [nvlinks.as_now(gpus[uuid], self._driver.view.live) for uuid in uuids]
+            best = best_set.best_set(free, count, {key.uuid for key in degraded})
+            return [gpu.uuid for gpu in best]
 
-        self._pool.assign_slots(device_ids, healthy, choose, now)
+        return choose
 
     def _reset_health(self, event: events.HealthReset, now: float) -> None:
         for listed in event.devices:
@@ -227,7 +245,7 @@ class State:
         self._wanted.update(inventory, self._driver.view, holders_known=holders_known)
         self._pool.want(self._wanted.listings, inventory, now)
 
-    def _take_snapshot(self) -> Snapshot:
+    def _take_snapshot(self, now: float) -> Snapshot:
         settings, driver, pool = self._settings, self._driver, self._pool.view
         evidence, given = {}, {}
         live = driver.view.live.values() if driver.view.scanned else ()
@@ -248,6 +266,11 @@ class State:
             given[key] = listing_health.reasons_for(
                 evidence[key], booking, driver.view.problem, settings
             )
+        if self._pool.has_share_groups:  # here, because it takes the GPUs' health
+            self._plan_shares(given, now)
+            pool = self._pool.view
+        for key in filter(pool.serves_shares, given):
+            given[key].append(reasons.BY_THE_GIB)
         unhealthy, degraded = listing_health.split(given)
         stored = StoredState(
             release=self._release,
@@ -256,6 +279,7 @@ class State:
             kernel_log_position=self._kernel_log_position,
             ledger=pool.ledger,
             slots=pool.slots,
+            shares=pool.on_demand.stored,
             cordons=self._cordons,
         )
         return Snapshot(

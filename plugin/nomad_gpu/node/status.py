@@ -4,6 +4,7 @@ The field names of `DeviceStatus` are the keys of `nomad-gpu list --json`, so th
 """
 
 import os
+from collections.abc import Iterator
 
 from msgspec import Struct, field
 
@@ -19,8 +20,12 @@ from nomad_gpu.pool import auto_slots
 from nomad_gpu.pool.attributes import attributes
 from nomad_gpu.pool.groups import DeviceGroup, ListedDevice
 from nomad_gpu.pool.holds import Holder
+from nomad_gpu.pool.ids import uuid_of
+from nomad_gpu.pool.listings import Kind
 from nomad_gpu.pool.memory import MemoryUsage
 from nomad_gpu.pool.outdated_jobs import OutdatedJob
+from nomad_gpu.pool.pool import PoolView
+from nomad_gpu.pool.shares import Stage
 
 
 class DeviceStatus(Struct, frozen=True):
@@ -44,12 +49,23 @@ class DeviceStatus(Struct, frozen=True):
     vitals: HealthReadings = HealthReadings()  # of the whole GPU, as the next two are
     nvlinks_up: int | None = None
     nvlinks_expected: int | None = None
-    memory_account: MemoryUsage | None = None  # if it is offered by the GiB
+    memory_account: MemoryUsage | None = None  # if it is offered by the GiB, or has shares
+    # Under memory_on_demand it serves tasks by the GiB now, and Nomad places no whole job on it.
+    serves_shares: bool = False
 
     @property
     def reason(self) -> str | None:
         """Why the device is unhealthy, in words."""
         return join(self.reasons)
+
+
+class WaitingTask(Struct, frozen=True):
+    """A task that was placed on this node, and has no GPU that it could start on."""
+
+    holder: Holder
+    task: str
+    gib: int | None  # None for a whole GPU, on which shares came first
+    gpu_uuid: str | None  # the GPU that it waits for, if it has one
 
 
 class GroupStatus(Struct, frozen=True):
@@ -81,6 +97,7 @@ class Status(Struct, frozen=True):
     outdated_jobs: tuple[OutdatedJob, ...] = ()
     # Nomad picks, without regard to links, among GPUs whose links differ.
     slots_would_help: bool = False
+    waiting: tuple[WaitingTask, ...] = ()
 
     @property
     def problem(self) -> str | None:
@@ -122,7 +139,18 @@ def status_of(snapshot: Snapshot, measurements: Measurements, now: float) -> Sta
         confinement=snapshot.confinement,
         outdated_jobs=snapshot.outdated_jobs,
         slots_would_help=_slots_would_help(snapshot),
+        waiting=tuple(dict.fromkeys(_waiting(snapshot.pool))),
     )
+
+
+def _waiting(pool: PoolView) -> Iterator[WaitingTask]:
+    for share in pool.on_demand.shares.values():
+        if share.stage in (Stage.WAITING, Stage.WITHDRAWING):
+            yield WaitingTask(share.holder, share.key.task, share.gib, share.gpu_uuid)
+    with_shares = {key.uuid for key, booking in pool.bookings.items() if booking.has_shares}
+    for hold in pool.holds or ():
+        if hold.kind is not Kind.SHARE and (uuid := uuid_of(hold.id)) in with_shares:
+            yield WaitingTask(hold.holder, hold.task, None, uuid)
 
 
 def _slots_would_help(snapshot: Snapshot) -> bool:
@@ -146,6 +174,7 @@ def _device(
     device, booking = listed.device, snapshot.pool.bookings[listed.key]
     fresh = measurements.readings(device, now)
     links = snapshot.driver.nvlink_counts.get(device.gpu.uuid)
+    against = snapshot.out_of_service.get(listed.key, ())
     return DeviceStatus(
         uuid=device.uuid,
         gpu_uuid=device.gpu.uuid,
@@ -153,12 +182,12 @@ def _device(
         pci_address=device.gpu.pci_address,
         group=group.key,
         ids=listed.ids,
-        healthy=listed.key not in snapshot.unhealthy,
+        healthy=not against,
         memory_bytes=device.own.memory_bytes,
         power_limit_mw=device.gpu.power_limit_mw,
         readings=fresh[0] if fresh else Readings(),
         processes=measurements.processes(device, now),
-        reasons=snapshot.unhealthy.get(listed.key, ()),
+        reasons=against,
         holders=booking.holders,
         booked=booking.reserved,
         degraded=snapshot.degraded.get(listed.key, ()),
@@ -166,4 +195,5 @@ def _device(
         nvlinks_up=links.up if links else None,
         nvlinks_expected=links.expected if links else None,
         memory_account=measurements.memory_usage.get(device.uuid),
+        serves_shares=snapshot.pool.serves_shares(listed.key),
     )

@@ -18,7 +18,7 @@ from nomad_gpu.health.history import History
 from nomad_gpu.node import migrations
 from nomad_gpu.node.log_once import LogOnce
 from nomad_gpu.node.stored import Release, StoredState
-from nomad_gpu.pool.stored import StoredLedger, StoredSlots
+from nomad_gpu.pool.stored import StoredLedger, StoredShares, StoredSlots
 
 DISK_SECONDS = 10.0  # how long a task waits for a write
 
@@ -51,6 +51,7 @@ KERNEL_LOG = StoredFile("kernel-log.json", int, -1)
 LEDGER = StoredFile("ledger.json", StoredLedger, StoredLedger(), _all_of_it, migrations.add_kinds)
 RESERVED = StoredFile("reserved.json", dict[str, str], {}, _all_of_it)  # only 0.1.0 filled it
 SLOTS = StoredFile("slots.json", StoredSlots, StoredSlots(), _all_of_it)
+SHARES = StoredFile("shares.json", StoredShares, StoredShares(), _all_of_it)
 CORDONS = StoredFile("cordons.json", dict[str, CordonRecord], {}, _all_of_it)
 
 
@@ -127,6 +128,7 @@ class Store:
             faults=faults,
             ledger=migrations.with_reserved(ledger, reserved, (*known.earlier, *known.gpus)),
             slots=self.load(SLOTS),
+            shares=self.load(SHARES),
             kernel_log_position=self.load(KERNEL_LOG),
             cordons=self.load(CORDONS),
         )
@@ -138,6 +140,7 @@ class Store:
         self.save(LEDGER, state.ledger)
         self.save(RESERVED, RESERVED.default)
         self.save(SLOTS, state.slots)
+        self.save(SHARES, state.shares)
         self.save(KERNEL_LOG, state.kernel_log_position)
         self.save(CORDONS, state.cordons)
 

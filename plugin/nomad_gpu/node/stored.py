@@ -5,7 +5,7 @@ from msgspec import Struct
 from nomad_gpu.gpu.inventory import Inventory
 from nomad_gpu.health.cordons import CordonRecord
 from nomad_gpu.health.history import History
-from nomad_gpu.pool.stored import StoredLedger, StoredSlots
+from nomad_gpu.pool.stored import StoredLedger, StoredShares, StoredSlots
 
 
 class Release(Struct, frozen=True):
@@ -22,4 +22,5 @@ class StoredState(Struct, frozen=True):
     kernel_log_position: int = -1  # the sequence number of the last Xid taken from that log
     ledger: StoredLedger = StoredLedger()
     slots: StoredSlots = StoredSlots()
+    shares: StoredShares = StoredShares()
     cordons: dict[str, CordonRecord] = {}  # by the UUID of a GPU or MIG device

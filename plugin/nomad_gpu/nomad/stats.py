@@ -1,6 +1,7 @@
 """Makes the Stats message from the readings, under the names and units of HashiCorp's plugin."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -11,8 +12,8 @@ from nomad_gpu.nomad.proto import device_pb2 as pb
 from nomad_gpu.nomad.stat_names import GIB_STAT, HELD_STAT
 from nomad_gpu.pool.groups import VENDOR, DeviceGroup, ListedDevice
 from nomad_gpu.pool.holds import Hold
-from nomad_gpu.pool.ids import SLOT_STAT
-from nomad_gpu.pool.listings import Kind
+from nomad_gpu.pool.ids import SLOT_STAT, share_group_name
+from nomad_gpu.pool.listings import MEMORY_TYPE, Kind
 from nomad_gpu.pool.pool import PoolView
 
 NOT_AVAILABLE = "N/A"
@@ -126,6 +127,12 @@ class StatsMessages:
                     stat = stats.instance_stats[ids[0]].stats.attributes[SLOT_STAT]
                     stat.string_val.value = listed.device.uuid
                     stat.desc = "The GPU that is behind this slot"
+        held_in_groups = defaultdict[str, list[str]](list)
+        for share in pool.on_demand.shares.values():
+            held_in_groups[share_group_name(*share.group)] += share.ids
+        for name, share_ids in held_in_groups.items():
+            stats = self._message.groups.add(vendor=VENDOR, type=MEMORY_TYPE, name=name)
+            _mark_reserved(stats, share_ids)
 
 
 def _mark_held(stats: pb.DeviceStats, is_held: bool) -> None:
@@ -137,7 +144,7 @@ def _mark_held(stats: pb.DeviceStats, is_held: bool) -> None:
 
 
 def _mark_reserved(stats: pb.DeviceGroupStats, device_ids: Iterable[str]) -> None:
-    """Gives these IDs of one GiB the least stats that there can be. The GPU's own are on its first
+    """Gives these IDs of one GiB the least stats that there can be. The GPU's own are on another
     ID, but Nomad warns of any held ID that has none."""
     least = pb.DeviceStats()
     least.timestamp.seconds = int(time.time())

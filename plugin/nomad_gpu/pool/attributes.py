@@ -9,6 +9,7 @@ from nomad_gpu.gpu.model import MIB, Device, Gpu
 from nomad_gpu.gpu.topology import Closeness, link
 from nomad_gpu.pool.groups import DeviceGroup, ListedDevice, by_id, gpu_count
 from nomad_gpu.pool.listings import Kind, ListingKey
+from nomad_gpu.pool.share_groups import ShareGroup
 
 _Value = str | int | float | bool | None  # None is unknown, and leaves the attribute out
 
@@ -33,28 +34,41 @@ def attributes(
     healthy = [member for member in group.members if member.key not in unhealthy]
     healthy_uuids = {member.device.uuid for member in healthy}
     replicas = max(len(member.ids) for member in staying)
-    models = _models([member.device for member in staying], healthy_uuids)
-    values = {key: (_common(models, key), unit) for key, (_, unit) in models[0].facts.items()}
-    values |= {
-        "driver_version": (inventory.driver.version, ""),
-        "cuda_version": (inventory.driver.cuda_version, ""),
-        # Nomad wakes a blocked job only for a node class that it has not yet ruled out. Health is
-        # no part of the class, so without this a job would go on waiting for a GPU that is back.
-        "healthy_count": (sum(len(member.ids) for member in healthy), ""),
-        "shared": (replicas > 1 or group.by_the_gib, ""),
-    }
+    healthy_count = sum(len(member.ids) for member in healthy)
+    values = _of_any_group([m.device for m in staying], healthy_uuids, healthy_count, inventory)
+    values["shared"] = replicas > 1 or group.by_the_gib, ""
     if group.by_the_gib:
         values["index"] = [gpu.uuid for gpu in inventory.gpus].index(staying[0].device.uuid), ""
     else:
         mib = values["memory"][0]
         values["replicas"] = replicas, ""
         values["memory_per_replica"] = mib // replicas if isinstance(mib, int) else None, "MiB"
-    known = {
-        key: GroupAttribute(value, unit)
-        for key, (value, unit) in values.items()
-        if value is not None
+    return _known(values) | _islands(group, staying)
+
+
+def share_attributes(group: ShareGroup, inventory: Inventory) -> dict[str, GroupAttribute]:
+    healthy_count = sum(not each.reasons for each in group.ids.values())
+    values = _of_any_group(list(group.devices), (), healthy_count, inventory)
+    values |= {"shared": (True, ""), "spare": (group.spare, ""), "gib": (group.gib, "")}
+    return _known(values) | _linked(Closeness.NONE, size=1, count=1)
+
+
+def _of_any_group(
+    devices: list[Device], healthy: Collection[str], healthy_count: int, inventory: Inventory
+) -> dict[str, tuple[_Value, str]]:
+    models = _models(devices, healthy)
+    facts = models[0].facts if models else {}
+    return {key: (_common(models, key), unit) for key, (_, unit) in facts.items()} | {
+        "driver_version": (inventory.driver.version, ""),
+        "cuda_version": (inventory.driver.cuda_version, ""),
+        # Nomad wakes a blocked job only for a node class that it has not yet ruled out. Health is
+        # no part of the class, so without this a job would go on waiting for a GPU that is back.
+        "healthy_count": (healthy_count, ""),
     }
-    return known | _islands(group, staying)
+
+
+def _known(values: dict[str, tuple[_Value, str]]) -> dict[str, GroupAttribute]:
+    return {key: GroupAttribute(v, unit) for key, (v, unit) in values.items() if v is not None}
 
 
 def _models(devices: list[Device], healthy: Collection[str]) -> list[_Model]:
@@ -105,13 +119,7 @@ def _islands(group: DeviceGroup, staying: list[ListedDevice]) -> dict[str, Group
     weakest = min(
         (link(a, b).closeness for a, b in combinations(largest, 2)), default=Closeness.NONE
     )
-    summary = {
-        "interconnect": GroupAttribute(weakest.name.lower()),
-        "island_size": GroupAttribute(gpu_count(group.islands[0])),
-        # Nomad caches feasibility by node class, which leaves out "unique." keys. The count and
-        # the placement are part of the class, so all nodes of a class have the same keys.
-        "island_count": GroupAttribute(len(group.islands)),
-    }
+    summary = _linked(weakest, size=gpu_count(group.islands[0]), count=len(group.islands))
     if group.by_the_gib:
         return summary  # a list of the island's IDs would double the message
     if any(member.kind is Kind.SLOT for member in staying):
@@ -119,6 +127,16 @@ def _islands(group: DeviceGroup, staying: list[ListedDevice]) -> dict[str, Group
     return summary | {
         f"unique.island_{number}": GroupAttribute(",".join(by_id(island)))
         for number, island in enumerate(group.islands)
+    }
+
+
+def _linked(weakest: Closeness, *, size: int, count: int) -> dict[str, GroupAttribute]:
+    return {
+        "interconnect": GroupAttribute(weakest.name.lower()),
+        "island_size": GroupAttribute(size),
+        # Nomad caches feasibility by node class, which leaves out "unique." keys. The count and
+        # the placement are part of the class, so all nodes of a class have the same keys.
+        "island_count": GroupAttribute(count),
     }
 
 

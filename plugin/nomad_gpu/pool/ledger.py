@@ -1,6 +1,7 @@
 """Decides which listings Nomad is told of, and which of them are safe to place tasks on.
 
-It keeps rules 1 to 4 of `pool.py`. It knows nothing of slots: every ID here is a stable ID.
+It keeps rules 1 to 4 of `pool.py`. Every ID here is a stable ID, so a hold on a slot or a share
+names its GPU, if it has one.
 """
 
 from collections import defaultdict
@@ -50,6 +51,7 @@ class Booking(Struct, frozen=True):
     reserved: bool  # the device is held, or may be for all that is known
     users: tuple[Holder, ...]  # the holders that are known to have it open, or may have
     open_elsewhere: tuple[Hold, ...]  # holds under other listings whose tasks may have it open
+    has_shares: bool = False  # shares may have it open. They are not among `open_elsewhere`
 
 
 class Ledger:
@@ -83,6 +85,12 @@ class Ledger:
     @property
     def stored(self) -> StoredLedger:
         return StoredLedger(self.told, self.reserved, self.forgotten, dict(self._callers))
+
+    def servers_know(self, changed_at: float) -> bool:
+        """Whether the last read began after the servers must have learnt of a change."""
+        if self._announced_at is None or self._may_be_unregistered():
+            return False
+        return self._read_at >= max(changed_at, self._announced_at) + SERVER_DELAY_SECONDS
 
     def want(self, listings: Iterable[Listing], gpus: Collection[Gpu], now: float) -> None:
         self._wanted, self._hardware = by_key(listings), Hardware(gpus)
@@ -183,9 +191,13 @@ class Ledger:
                 self.listed.setdefault(key, listing)
 
         self._held = {}
+        unlisted = defaultdict(list)
         for hold in holds:
-            listing = _listing_of(hold, self.listed) or _listing_from([hold], gpu_uuids)
-            self._held.setdefault(listing, []).append(hold)
+            if listing := _listing_of(hold, self.listed):
+                self._held.setdefault(listing, []).append(hold)
+            else:
+                unlisted[uuid_of(hold.id), hold.type, hold.name, hold.kind].append(hold)
+        self._held |= {_listing_from(alike, gpu_uuids): alike for alike in unlisted.values()}
         self.reserved = tuple(sorted(self._held, key=lambda held: (held.ids, held.type, held.name)))
 
     def _may_be_unregistered(self) -> bool:
@@ -214,7 +226,7 @@ class Ledger:
         new_gpus -= {listing.gpu_uuid for listing in self.listed.values()}
         holds_by_uuid = defaultdict(list)
         for hold in holds:
-            if gpu_uuids.get(uuid_of(hold.id)) in new_gpus:
+            if gpu_uuids.get(uuid_of(hold.id)) in new_gpus and hold.kind is not Kind.SHARE:
                 holds_by_uuid[uuid_of(hold.id)].append(hold)
         ignored = self._hardware.uuids - {key.uuid for key in self._wanted}
         inherited = [
@@ -237,7 +249,7 @@ class Ledger:
     def _relist_held(self, holds: Collection[Hold]) -> None:
         """While holders were unknown, a held listing may have been replaced by one that was then
         never healthy. Now that they are known, the held one comes back."""
-        for old in self.reserved:
+        for old in (listing for listing in self.reserved if listing.kind is not Kind.SHARE):
             newer = {k: new for k, new in self.listed.items() if excludes(old, new, self._hardware)}
             held = any(_listing_of(hold, {old.key: old}) for hold in holds)
             if held and old.gpu_uuid and not any(_listing_of(hold, newer) for hold in holds):
@@ -260,10 +272,11 @@ class Ledger:
     def _booking(self, listing: Listing) -> Booking:
         reserved = any(excludes(other, listing, self._hardware) for other in self.reserved)
         if self.holds is None:
-            regrouped = [reasons.REGROUPED] if self._reserved_otherwise(listing) else []
+            kinds = {other.kind for other in self._reserved_otherwise(listing)}
+            regrouped = [reasons.REGROUPED] if kinds - {Kind.SHARE} else []
             earlier = (hold for hold in self._last_known if hold.id in listing.ids)
             given = (*regrouped, *self._second_listing(listing), *self._still_held(earlier))
-            return Booking(given, None, reserved, users=(), open_elsewhere=())
+            return Booking(given, None, reserved, (), (), has_shares=Kind.SHARE in kinds)
         own, elsewhere, certain = self._held.get(listing, []), list[Hold](), list[Hold]()
         for other, holds in self._held.items():
             listed = self.listed.get(other.key) == other
@@ -271,13 +284,16 @@ class Ledger:
                 elsewhere += holds
                 if other.gpu_uuid or other.uuid == listing.uuid:  # else the GPU is only a guess
                     certain += holds
+        shares = [hold for hold in elsewhere if hold.kind is Kind.SHARE]
+        elsewhere = [hold for hold in elsewhere if hold.kind is not Kind.SHARE]
         against = [*self._withdrawal(listing), *self._second_listing(listing)]
         if elsewhere:
             against.append(reasons.HELD_IN_OTHER_LISTING.about(holder=name_allocations(elsewhere)))
         against += self._still_held(own)
         open_elsewhere = tuple(filter(self._may_be_open, elsewhere))
-        users = holders((*filter(self._may_be_open, own), *open_elsewhere))
-        return Booking(tuple(against), holders(own + certain), reserved, users, open_elsewhere)
+        users = holders((*filter(self._may_be_open, own), *open_elsewhere, *shares))
+        held_by = holders(own + certain)
+        return Booking(tuple(against), held_by, reserved, users, open_elsewhere, bool(shares))
 
     def _still_held(self, holds: Iterable[Hold]) -> list[Reason]:
         overdue = self._overdue and self._overdue.intersection(holds)

@@ -21,7 +21,7 @@ GPU_TYPE = "gpu"
 MEMORY_TYPE = "gpu-memory"
 ALL_GPUS = "all"  # as an entry of memory_gpu_ids
 
-_MOST_GIB = 1024  # far above any GPU's memory, so a driver that reports more is not believed
+MOST_GIB = 1024  # far above any GPU's memory, so a driver that reports more is not believed
 
 
 class Kind(StrEnum):
@@ -161,7 +161,7 @@ def gib_to_offer(device: Device, memory_gpu_ids: Collection[str]) -> int | Reaso
         cause = "it is in MIG mode"
     elif gpu.system_memory:
         cause = "its memory is the system's own"
-    elif gpu.memory_bytes is None or gpu.memory_bytes > _MOST_GIB * GIB:
+    elif gpu.memory_bytes is None or gpu.memory_bytes > MOST_GIB * GIB:
         cause = "its memory is unknown"
     elif (gib := (gpu.memory_bytes - (gpu.reserved_bytes or 0)) // GIB) < 1:
         cause = "it has less than 1 GiB"

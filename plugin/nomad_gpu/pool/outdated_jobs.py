@@ -32,7 +32,7 @@ def _find(
     by_name = {(task.alloc_id, task.name): task for task in tasks}
     for hold in holds:
         task, new = by_name.get((hold.holder.alloc_id, hold.task)), wanted.get(uuid_of(hold.id))
-        if not (task and new):
+        if not (task and new) or hold.kind is Kind.SHARE:
             continue
         if new.kind is Kind.SLOT and task.picks_gpus:
             yield OutdatedJob(

@@ -12,22 +12,27 @@ takes that GPU for a free one. These rules keep it from giving the GPU to a seco
    operator says otherwise. Listings then change at once, since no read could ever end the wait.
    A task still waits for the holders of the last read that succeeded.
 
-`ledger.py` keeps these rules, and `slots.py` puts slots in front of some of its GPUs. `Pool` is
-the only way to change either. docs/architecture.md has a worked example.
+`ledger.py` keeps these rules, `slots.py` puts slots in front of some of its GPUs, and
+`on_demand.py` lends whole GPUs to shares. `Pool` is the only way to change any of them.
+docs/architecture.md has a worked example.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from nomad_gpu.gpu.inventory import Inventory
 from nomad_gpu.gpu.model import Device, Gpu, MigDevice, not_ignored
+from nomad_gpu.health.reasons import Reason
 from nomad_gpu.pool import groups
 from nomad_gpu.pool.groups import DeviceGroup, ListedDevice
 from nomad_gpu.pool.holds import Hold
 from nomad_gpu.pool.ids import is_slot, stable_id
 from nomad_gpu.pool.ledger import REJOIN_SECONDS, SERVER_DELAY_SECONDS, Booking, Ledger
 from nomad_gpu.pool.listings import Kind, Listing, ListingKey
+from nomad_gpu.pool.on_demand import OnDemand, OnDemandView
+from nomad_gpu.pool.shares import ShareKey
 from nomad_gpu.pool.slots import Chooser, Slots
 from nomad_gpu.pool.stored import StoredLedger, StoredSlots
 
@@ -46,6 +51,7 @@ class PoolView(Struct, frozen=True):
     slots_trusted: bool
     ledger: StoredLedger
     slots: StoredSlots
+    on_demand: OnDemandView
 
     @property
     def held_ids(self) -> set[str] | None:
@@ -60,6 +66,13 @@ class PoolView(Struct, frozen=True):
     def on(self, uuid: str) -> list[ListedDevice]:
         """The listings of the device with this UUID. For a GPU, those of its MIG devices too."""
         return [each for each in self.listed if uuid in (each.device.uuid, each.device.gpu.uuid)]
+
+    def lists(self, device_id: str) -> bool:
+        return device_id in self.by_id or any(device_id in g.ids for g in self.on_demand.groups)
+
+    def serves_shares(self, key: ListingKey) -> bool:
+        """Whether the device has shares, or is kept from other tasks for their sake."""
+        return self.bookings[key].has_shares or key.uuid in self.on_demand.withdrawn
 
     def stable_id(self, device_id: str) -> str:
         return stable_id(device_id, self.by_id[device_id].device.uuid)
@@ -82,8 +95,14 @@ class PoolView(Struct, frozen=True):
 class Pool:
     """Each method brings `view` up to date. Times are in seconds, on one monotonic clock."""
 
-    def __init__(self, ledger: StoredLedger, slots: StoredSlots, ignored: Collection[str]) -> None:
-        self._ledger, self._slots = Ledger(ledger), Slots(slots)
+    def __init__(
+        self,
+        ledger: StoredLedger,
+        slots: StoredSlots,
+        on_demand: OnDemand,
+        ignored: Collection[str],
+    ) -> None:
+        self._ledger, self._slots, self._on_demand = Ledger(ledger), Slots(slots), on_demand
         self._slots.trusted &= self._reserved_in_slots() <= self._slots.by_gpu.keys()
         self._ignored = ignored
         self._inventory = Inventory()
@@ -92,12 +111,19 @@ class Pool:
         self._holds: tuple[Hold, ...] | None = None  # as Nomad has them
         self._read_at = 0.0
         self._arranged_from: object = None
-        self.view = PoolView((), (), {}, {}, None, {}, self._slots.trusted, ledger, slots)
+        self.view = PoolView(
+            (), (), {}, {}, None, {}, self._slots.trusted, ledger, slots, on_demand.view
+        )
 
     @property
     def is_changing(self) -> bool:
-        """Whether a listing is being withdrawn, so that even the time of a read matters."""
-        return bool(self._ledger.withdrawing)
+        """Whether something waits for the servers, so that even the time of a read matters."""
+        return bool(self._ledger.withdrawing) or self._on_demand.is_in_use
+
+    @property
+    def has_share_groups(self) -> bool:
+        """Whether it has or wants any. If not, `plan_shares` would do nothing."""
+        return self._on_demand.is_in_use
 
     def want(self, listings: Sequence[Listing], inventory: Inventory, now: float) -> None:
         """Asks for these listings, which must have no ID in common. Of two for one device, both
@@ -112,6 +138,7 @@ class Pool:
         """Takes in the holds from a read that began at `read_at`. None means unknown."""
         self._holds, self._read_at = holds, read_at
         self._slots.observe(holds, self._ledger.forgotten)
+        self._on_demand.observe(holds, self._ledger.forgotten)
         self._pass_on_holds(now)
         self._update_view()
 
@@ -148,10 +175,25 @@ class Pool:
         self._slots.reserve(filter(is_slot, device_ids))
         self._update_view()
 
+    def plan_shares(
+        self, usable: Mapping[ListingKey, tuple[Reason, ...]], choose: Chooser, now: float
+    ) -> None:
+        """Gives GPUs to shares. Only the listings in `usable` may be lent to them, and each comes
+        with the reasons why it takes no task now."""
+        listed = [(each, usable[each.key]) for each in self.view.listed if each.key in usable]
+        self._on_demand.plan(listed, self._ledger.holds, choose, self._ledger.servers_know, now)
+        self.view = replace(self.view, on_demand=self._on_demand.view)
+
+    def serve_share(self, callers: Iterable[ShareKey], uuid: str, now: float) -> None:
+        """Notes that Reserve responds with this GPU, to the task of one of these shares."""
+        self._on_demand.serve(callers, uuid)
+        self.observe(self._holds, self._read_at, now)
+
     def refuse(self, device_ids: Iterable[str], now: float) -> None:
         """Notes that Reserve has given up on these IDs. Any that an earlier holder still has
         become unhealthy, or the servers would send one task after another to wait for them."""
-        overdue = [hold for device_id in device_ids for hold in self.view.overdue_holds(device_id)]
+        listed = (device_id for device_id in device_ids if device_id in self.view.by_id)
+        overdue = [hold for device_id in listed for hold in self.view.overdue_holds(device_id)]
         self._ledger.mark_overdue(overdue, now)
         self._update_view()
 
@@ -193,7 +235,7 @@ class Pool:
         self._slots.cover(_in_slots(listings))
 
     def _pass_on_holds(self, now: float) -> None:
-        """Gives the ledger the holds, with each hold on a slot turned into one on its GPU."""
+        """Gives the ledger the holds, with those on slots and shares turned into ones on GPUs."""
         self._cover_slots()
         told = self._ledger.told
         told_uuids = {listing.uuid for listing in told}
@@ -201,7 +243,8 @@ class Pool:
         in_order = dict.fromkeys(listing.uuid for listing in (*self._wanted, *told))
         usable = (current[uuid] for uuid in in_order if uuid in current and uuid in self._usable)
         self._slots.refill({listing.uuid: (listing.type, listing.name) for listing in usable})
-        holds = self._holds and tuple(map(self._slots.resolve, self._holds))
+        in_slots = map(self._slots.resolve, self._holds or ())
+        holds = self._holds and tuple(map(self._on_demand.resolve, in_slots))
         self._ledger.observe(holds, self._read_at, now)
 
     def _update_view(self) -> None:
@@ -224,6 +267,7 @@ class Pool:
             slots_trusted=self._slots.trusted,
             ledger=ledger.stored,
             slots=self._slots.stored,
+            on_demand=self._on_demand.view,
         )
 
     def _listed_devices(self, slots: Mapping[str, str]) -> Iterable[ListedDevice]:

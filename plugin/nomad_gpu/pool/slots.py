@@ -86,7 +86,7 @@ class Slots:
     def resolve(self, hold: Hold) -> Hold:
         """A hold on a slot, as a hold on the stable ID of its GPU. Other holds are unchanged."""
         uuid = self._gpu_of(hold)
-        if not uuid:
+        if not (uuid and is_slot(hold.id)):
             return hold
         return replace(hold, id=behind_slot(uuid), reserved=self._is_reserved(hold))
 

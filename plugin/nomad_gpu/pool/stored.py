@@ -1,9 +1,11 @@
 """What the pool keeps in `state_dir`. It outlives a reboot, as allocations do."""
 
-from msgspec import Struct, field
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct, field
 
 from nomad_gpu.pool.ids import is_slot
-from nomad_gpu.pool.listings import Listing
+from nomad_gpu.pool.listings import MOST_GIB, Listing
 
 
 class StoredLedger(Struct, frozen=True):
@@ -28,3 +30,32 @@ class StoredSlots(Struct, frozen=True):
     def __post_init__(self) -> None:
         if not all(map(is_slot, self.gpus)) or len(set(self.gpus.values())) < len(self.gpus):
             raise ValueError("it is no one-to-one map of slots to GPUs")
+
+
+class GroupKey(NamedTuple):
+    """Names the share group `MODEL share-NUMBER`."""
+
+    model: str
+    number: int
+
+
+class StoredShareGroup(Struct, frozen=True):
+    key: GroupKey
+    gib: Annotated[int, Meta(ge=0, le=MOST_GIB)]
+    spare: bool = False
+    gpu_uuid: str | None = None
+    unserved: tuple[str, ...] = ()  # the IDs of tasks that Reserve has yet to respond to
+
+
+class ServedShare(Struct, frozen=True):
+    """Reserve has given a task this GPU for the GiB that it holds in one share group."""
+
+    alloc_id: str
+    task: str
+    number: int  # of the group
+    gpu_uuid: str
+
+
+class StoredShares(Struct, frozen=True):
+    groups: tuple[StoredShareGroup, ...] = ()
+    served: tuple[ServedShare, ...] = ()

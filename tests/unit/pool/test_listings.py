@@ -8,8 +8,9 @@ from nomad_gpu.gpu.inventory import Inventory
 from nomad_gpu.gpu.model import GIB
 from nomad_gpu.pool import listings
 from nomad_gpu.pool.listings import Kind, Layout
+from nomad_gpu.pool.on_demand import OnDemand
 from nomad_gpu.pool.pool import Pool
-from nomad_gpu.pool.stored import StoredLedger, StoredSlots
+from nomad_gpu.pool.stored import StoredLedger, StoredShares, StoredSlots
 from tests.support.state_rig import A_IN_MIG, A, hold
 
 GPU = replace(A, memory_bytes=2 * GIB)
@@ -48,7 +49,7 @@ def codes(pool):
 
 @pytest.fixture
 def pool():
-    pool = Pool(StoredLedger(), StoredSlots(), ())
+    pool = Pool(StoredLedger(), StoredSlots(), OnDemand(StoredShares(), offering=False), ())
     pool.observe((), 0, 0)
     pool.want([IN_SLOT, BY_THE_GIB], Inventory(gpus=(GPU,), islands=ISLANDS), 0)
     pool.announce(0)

@@ -1,11 +1,12 @@
 """The node against a model of Nomad, through random orders of mishaps.
 
-One machine has whole GPUs, slots, replicas, MIG devices and GPUs by the GiB, at once and in turn.
-The model's servers place on what they were told up to ten seconds ago, or for longer if a
-registration fails, and its client records a response of Reserve only later.
+One machine has whole GPUs, slots, replicas, MIG devices, GPUs by the GiB and shares, at once and in
+turn. The model's servers place on what they were told up to ten seconds ago, or for longer if they
+are away or a registration fails, and its client records a response of Reserve only later.
 """
 
 import os
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import combinations, count, permutations
 from typing import NamedTuple
@@ -15,8 +16,11 @@ from msgspec.structs import replace
 from nomad_gpu.gpu import model
 from nomad_gpu.gpu.model import GIB, MigDevice
 from nomad_gpu.node import events
+from nomad_gpu.node.queueing import Call
+from nomad_gpu.pool.holds import Task
+from nomad_gpu.pool.ids import is_share
 from nomad_gpu.pool.pool import REJOIN_SECONDS, SERVER_DELAY_SECONDS
-from nomad_gpu.pool.stored import StoredLedger, StoredSlots
+from nomad_gpu.pool.stored import StoredLedger, StoredShares, StoredSlots
 from tests.support.random_walk import step, walk
 from tests.support.state_rig import A_IN_MIG, A, StateRig, hold
 
@@ -50,6 +54,7 @@ CONFIGS = [
     dict(zip(("placement", "group_by", "group_name"), grouping, strict=True))
     | dict(zip(("replicas", "shared_gpu_ids"), sharing, strict=True))
     | {"memory_gpu_ids": memory, "ignored_gpu_ids": ignored, "mig_type": mig_type}
+    | {"memory_on_demand": on_demand}
     for grouping in [
         ("auto", "model", ""),
         ("auto", "model", "all"),
@@ -63,6 +68,7 @@ CONFIGS = [
     for memory in [[], [], [THIRD], [GPUS[0].pci_address, FOURTH]]
     for ignored in [[], [], [], [FIRST], [OTHER_HALF.uuid], [GPUS[1].pci_address]]
     for mig_type in ["gpu-mig", "gpu"]
+    for on_demand in [False, True, True]
 ]
 ANY, EITHER, MOSTLY = range(12), [False, True], [False, True, True, True]
 
@@ -84,6 +90,11 @@ class Allocation:
     stopping: bool = False  # the servers take its IDs for free, but its task still runs
     rejected: bool = False  # the same, and the client never began it, but keeps its record
     seen: bool = False  # the running plugin has read its record
+    call: Call | None = None  # of a share that waits in Reserve
+
+    @property
+    def is_share(self):
+        return is_share(self.ids[0])
 
     @property
     def offers(self):
@@ -96,7 +107,9 @@ class Allocation:
 
 
 def side_by_side(a, b):
-    """Only replicas or GiB that Nomad counts apart, in one group, may share hardware."""
+    """Only shares, or replicas or GiB that Nomad counts apart in one group, may share hardware."""
+    if is_share(a.id) or is_share(b.id):
+        return is_share(a.id) and is_share(b.id)
     (uuid_a, _, number_a), (uuid_b, _, number_b) = a.id.partition("::"), b.id.partition("::")
     return a.group == b.group and uuid_a == uuid_b and "" != number_a != number_b != ""
 
@@ -130,6 +143,7 @@ class Cluster:
             gpus = [replace(gpu, nvlinks={peers[gpu.index]: 4}, nvswitch_links=0) for gpu in gpus]
         rig.gpus = [gpu for gpu in gpus if gpu.uuid != self.lost]
         rig.holds = [*self.holds()] if self.known else None
+        rig.tasks = tuple(self.tasks())
         for allocation in self.allocations:
             allocation.seen |= self.known
         rig.wait(seconds)
@@ -138,11 +152,22 @@ class Cluster:
             del self.messages[0]
         self.messages.append((rig.now, self.healthy()))
 
+    def tasks(self):
+        for a in self.allocations:
+            yield Task(
+                a.name,
+                "",
+                create_index=int(a.name),
+                device_ids=tuple(a.ids),
+                awaits_reserve=not (a.recorded or a.rejected),
+                stopped=a.stopping,
+            )
+
     def holds(self):
         for allocation in self.allocations:
             group_type, name = allocation.group
             for number, device_id in enumerate(allocation.ids):
-                names_gpu = allocation.recorded and device_id.startswith("slot")
+                names_gpu = allocation.recorded and device_id.startswith(("slot", "share"))
                 yield hold(
                     device_id,
                     name,
@@ -158,18 +183,29 @@ class Cluster:
         by_id = self.rig.snapshot.pool.by_id
         return {Offer((v.listing.type, v.listing.name), key): v for key, v in by_id.items()}
 
+    def share_offers(self):
+        groups = self.rig.snapshot.pool.on_demand.groups
+        return {Offer(("gpu-memory", g.name), k): v for g in groups for k, v in g.ids.items()}
+
     def healthy(self):
         unhealthy = self.rig.snapshot.unhealthy
-        return [offer for offer, listed in self.offers().items() if listed.key not in unhealthy]
+        named = [offer for offer, listed in self.offers().items() if listed.key not in unhealthy]
+        return named + [offer for offer, each in self.share_offers().items() if not each.reasons]
 
     @step(message=ANY, first=ANY, size=[1, 2, 3], at_once=EITHER)
     def place_a_job(self, message, first, size, at_once):
         self.place(message, first, size, at_once)
 
-    def place(self, message, first, size, at_once, rejected=False):
+    @step(message=ANY, first=ANY, size=[1, 2, 3], seconds=[0, SERVER_DELAY_SECONDS])
+    def place_a_share(self, message, first, size, seconds):
+        self.place(message, first, size, at_once=True, only=is_share)
+        self.go_on(seconds)
+        self.look_again()
+
+    def place(self, message, first, size, at_once, rejected=False, only=bool):
         taken = {offer for a in self.allocations if not a.stopping for offer in a.offers}
         _, offers = pick(self.messages, message)
-        if free := [offer for offer in offers if offer not in taken]:
+        if free := [offer for offer in offers if offer not in taken and only(offer.id)]:
             start = first % len(free)
             group = free[start].group
             ids = [offer.id for offer in free[start:] + free[:start] if offer.group == group]
@@ -200,13 +236,19 @@ class Cluster:
 
     def call_reserve(self, allocation, gives_up):
         rig, allocation.uuids = self.rig, []
-        if not set(allocation.offers) <= self.offers().keys():  # the client fails the task itself
-            self.allocations.remove(allocation)
+        if not set(allocation.offers) <= {*self.offers(), *self.share_offers()}:
+            assert not (allocation.is_share and self.steady)
+            self.allocations.remove(allocation)  # the client fails the task itself
+        elif allocation.is_share:
+            allocation.call = Call(allocation.ids)
+            self.look_at_share(allocation)
         else:
             rig.assign(*allocation.ids)
             blocked = [code for device_id in allocation.ids for code in rig.blocked(device_id)]
             if self.steady and not any(a.stopping and not a.rejected for a in self.allocations):
                 assert "still-held" not in blocked  # there is nobody to wait for
+            if self.steady:
+                assert "waiting-for-gpu" not in blocked  # a whole job always wins
             if not blocked:
                 allocation.uuids = rig.reserve(*allocation.ids)
                 self.on_disk = rig.snapshot.stored
@@ -214,6 +256,24 @@ class Cluster:
                 rig.send(events.ReserveRefused(tuple(allocation.ids)))
                 self.allocations.remove(allocation)
         self.go_on()
+
+    def look_at_share(self, allocation):
+        result = self.rig.reserve_share(*allocation.ids, call=allocation.call)
+        if isinstance(result, str):
+            allocation.uuids, allocation.call = [result] * len(allocation.ids), None
+            self.on_disk = self.rig.snapshot.stored
+        elif result.limit == 0 and allocation.stopping:
+            self.allocations.remove(allocation)
+
+    @step()
+    def look_again(self):
+        for allocation in [a for a in self.allocations if a.call]:
+            self.look_at_share(allocation)
+            self.go_on()
+
+    @step(seconds=[20, 60])
+    def lose_the_servers(self, seconds):
+        self.deaf_until, self.steady = max(self.deaf_until, self.rig.now + seconds), False
 
     @step()
     def record_the_responses(self):
@@ -247,7 +307,7 @@ class Cluster:
 
     def restart_plugin(self, **changes):
         for allocation in self.allocations:
-            allocation.seen = False
+            allocation.seen, allocation.call = False, None
         return self.rig.restart(**changes)
 
     @step(lambda self: self.allocations, which=ANY)
@@ -279,8 +339,9 @@ class Cluster:
         stored = self.rig.snapshot.stored
         if all_written:
             self.on_disk = stored
-        self.steady &= self.on_disk.ledger == stored.ledger
-        self.restart_plugin(ledger=self.on_disk.ledger, slots=self.on_disk.slots)
+        disk = self.on_disk
+        self.steady &= (disk.ledger, disk.shares) == (stored.ledger, stored.shares)
+        self.restart_plugin(ledger=disk.ledger, slots=disk.slots, shares=disk.shares)
         self.go_on()
 
     @step(may_restart, order=[*[None] * 8, *permutations(UUIDS)])
@@ -294,13 +355,12 @@ class Cluster:
         self.on_disk = self.restart_plugin(slots=slots).snapshot.stored
         self.go_on()
 
-    @step(lambda self: self.known, config=CONFIGS, slots_too=EITHER)
-    def lose_the_ledger(self, config, slots_too):
+    @step(lambda self: self.known, config=CONFIGS, all_else=EITHER)
+    def lose_the_ledger(self, config, all_else):
         self.record_the_responses()
         self.steady = False
-        self.restart_plugin(
-            ledger=StoredLedger(), slots=StoredSlots() if slots_too else None, **config
-        )
+        lost = {"slots": StoredSlots(), "shares": StoredShares()} if all_else else {}
+        self.restart_plugin(ledger=StoredLedger(), **lost, **config)
         self.on_disk = self.rig.snapshot.stored
         self.go_on()
 
@@ -331,6 +391,12 @@ class Cluster:
         self.a_held_device_keeps_its_group_and_ids()
         self.a_device_is_still_held_only_by_a_task_that_the_servers_have_given_up()
         self.no_hardware_is_listed_twice()
+        self.shares_fit_their_gpu()
+
+    def shares_fit_their_gpu(self):
+        used = Counter(uuid for a in self.allocations if a.is_share for uuid in a.uuids)
+        offered = Counter(offer.group for offer in self.share_offers())
+        assert max((used | offered).values(), default=0) <= GIB_EACH
 
     def no_hardware_is_given_out_twice(self):
         uses = [use for allocation in self.allocations for use in allocation.uses]
@@ -338,7 +404,8 @@ class Cluster:
             assert side_by_side(offer_a, offer_b) or not PARTS[uuid_a] & PARTS[uuid_b]
 
     def what_a_task_has_is_not_offered_as_something_else(self):
-        offers, healthy = self.offers(), self.healthy()
+        offers = self.offers()
+        healthy = [offer for offer in self.healthy() if not is_share(offer.id)]
         for held, uuid in (use for allocation in self.allocations for use in allocation.uses):
             for offer in healthy:
                 counted = offer == held or (side_by_side(offer, held) and held in offers)
@@ -349,7 +416,9 @@ class Cluster:
         listed = self.rig.snapshot.pool.ledger.listed
         kept = {Offer((each.type, each.name), key) for each in listed for key in each.ids}
         for allocation in self.allocations if self.steady else ():
-            if allocation.ids[0].startswith("slot"):
+            if allocation.is_share:
+                assert set(allocation.offers) <= self.share_offers().keys()
+            elif allocation.ids[0].startswith("slot"):
                 assert {Offer(allocation.group, f"{u}::slot") for u in allocation.uuids} <= kept
             else:
                 assert set(allocation.offers) <= kept
@@ -368,13 +437,32 @@ class Cluster:
 
     def finish(self):
         """Once the jobs have ended and the faults are fixed, every ID is healthy again."""
-        self.allocations, self.lost = [], None
+        waiting = next((a for a in self.allocations if a.call and not a.stopping), None)
+        self.lost, self.known = None, self.known or bool(waiting)
+        if waiting:
+            self.a_share_that_waits_gets_an_idle_gpu(waiting)
+        self.allocations = []
         self.go_on()
         for _ in range(2):  # the first may move GPUs to other islands
             self.rig.reset_health()
             self.go_on(REJOIN_SECONDS)
-        assert len(self.healthy()) == sum(map(self.expected_ids, self.devices()))
+        named = [offer for offer in self.healthy() if not is_share(offer.id)]
+        assert len(named) == sum(map(self.expected_ids, self.devices()))
         assert not any(map(self.rig.blocked, self.rig.listed))
+        if self.known:
+            self.go_on(REJOIN_SECONDS)
+            assert all(group.spare for group in self.rig.snapshot.pool.on_demand.groups)
+            assert all(not each.reasons for each in self.share_offers().values())
+
+    def a_share_that_waits_gets_an_idle_gpu(self, share):
+        self.allocations = [share]
+        for _ in range(4):
+            self.go_on(REJOIN_SECONDS)
+            if self.rig.listed:
+                self.rig.reset_health()
+        self.look_again()
+        gpus = self.rig.snapshot.pool.on_demand.gpus.values()
+        assert share.uuids or not any(share.group[1].startswith(gpu.model) for gpu in gpus)
 
     def devices(self):
         for gpu in self.gpus:

@@ -20,7 +20,7 @@ from nomad_gpu.errors import Error
 from nomad_gpu.health import reasons
 from nomad_gpu.node.status import DeviceStatus
 from nomad_gpu.pool.groups import VENDOR
-from nomad_gpu.pool.ids import is_slot, uuid_of
+from nomad_gpu.pool.ids import is_share, is_slot, uuid_of
 from nomad_gpu.settings import parse
 
 _SET_TOKEN = "Set NOMAD_TOKEN to a token that has agent:read and node:read."
@@ -122,18 +122,20 @@ def _node_devices(node: NomadNode, nvml: NvmlFacts, failed_earlier: bool) -> Fin
         for group in node.groups
         if group.vendor == VENDOR
         for instance in group.instances or ()
+        if not is_share(instance.id)
     ]
     expected, shown = {device.uuid for device in devices}, {uuid for uuid, _ in instances}
     if not shown or expected - shown:
         return _not_shown(len(expected), len(expected & shown), nvml.from_plugin, failed_earlier)
     healthy = {uuid for uuid, instance in instances if instance.healthy}
+    healthy |= {device.uuid for device in devices if device.serves_shares and device.healthy}
     message = f"Nomad can schedule {len(healthy)} of {count(len(shown), 'device')} on this node"
     if healthy == shown:
         return passed(message)
     if shown - healthy <= {device.uuid for device in devices if _is_out_on_purpose(device)}:
         fix = "The others are cordoned, or return by themselves."
         return warning("gpus-changing", message, fix)
-    unhealthy = next(instance for _, instance in instances if not instance.healthy)
+    unhealthy = next(instance for uuid, instance in instances if uuid not in healthy)
     fix = f"Its plugin says: {unhealthy.health_description or 'no reason is given'}"
     return failure("gpus-unschedulable", message, _SEE_ABOVE if failed_earlier else fix)
 

@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 def polling(snapshot: Snapshot) -> Polling:
     """What the worker is to read. Nothing but the snapshot decides that."""
     settings, pool = snapshot.settings, snapshot.pool
-    wants_processes = settings.metrics_address or any(group.by_the_gib for group in pool.groups)
+    by_the_gib = pool.on_demand.withdrawn or any(group.by_the_gib for group in pool.groups)
+    wants_processes = settings.metrics_address or by_the_gib
     return Polling(
         library=str(settings.nvml_library) if settings.nvml_library else None,
         ignored=settings.ignored_gpu_ids,

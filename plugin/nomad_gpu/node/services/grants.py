@@ -28,6 +28,7 @@ from nomad_gpu.node.store import DISK_SECONDS, Store, check_seconds, set_aside
 from nomad_gpu.pool.groups import ListedDevice
 from nomad_gpu.pool.holds import Hold
 from nomad_gpu.pool.ids import stable_id
+from nomad_gpu.pool.listings import Kind
 
 _RETRY_SECONDS = 2.0
 
@@ -48,6 +49,10 @@ def located(snapshot: Snapshot) -> dict[str, Device]:
             trusted = is_live or not driver.scanned or bool(driver.pending)
         if trusted and reasons.GONE not in pool.bookings[listed.key].reasons:
             devices |= dict.fromkeys(listed.listing.ids, listed.device)
+    by_uuid = {device.uuid: device for device in devices.values()}
+    for held in pool.ledger.reserved:
+        if held.kind is Kind.SHARE and held.uuid in by_uuid:
+            devices |= dict.fromkeys(held.ids, by_uuid[held.uuid])
     return devices
 
 

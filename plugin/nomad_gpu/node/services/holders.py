@@ -8,6 +8,7 @@ from nomad_gpu.node.feed import Feed
 from nomad_gpu.tasks.reader import StateFile
 
 _PERIOD_SECONDS = 3.0
+_SHARES_PERIOD_SECONDS = 1.0  # a share's start and its GPU's return each wait for reads
 
 
 class HolderService:
@@ -16,7 +17,10 @@ class HolderService:
 
     async def run(self) -> None:
         while True:
-            if self._feed.is_idle:  # share the worker's heartbeat, which wakes the plugin anyway
+            on_demand = self._feed.snapshot.pool.on_demand
+            if on_demand.shares or on_demand.withdrawn:
+                await asyncio.sleep(_SHARES_PERIOD_SECONDS)
+            elif self._feed.is_idle:  # share the worker's heartbeat, which wakes the plugin anyway
                 await self._feed.next_sample(2 * _PERIOD_SECONDS)
             else:
                 await asyncio.sleep(_PERIOD_SECONDS)
@@ -28,7 +32,7 @@ class HolderService:
         snapshot, began_at = self._feed.snapshot, self._feed.now()
         if not snapshot.settings.enabled:
             return
-        offered = set(reserving) <= snapshot.pool.by_id.keys()  # else the call proves nothing
+        offered = all(map(snapshot.pool.lists, reserving))  # else the call proves nothing
         result = await self._file.read()
         self._feed.send(
             events.StateDbRead(result, began_at, frozenset(reserving if offered else ()))

@@ -18,9 +18,8 @@ from nomad_gpu.node.feed import Feed
 from nomad_gpu.node.services.holders import HolderService
 from nomad_gpu.node.snapshot import Snapshot
 from nomad_gpu.pool import memory
-from nomad_gpu.pool.groups import ListedDevice
 from nomad_gpu.pool.holds import Hold
-from nomad_gpu.pool.listings import Kind
+from nomad_gpu.pool.listings import ALL_GPUS, Kind, gib_to_offer
 from nomad_gpu.pool.memory import (
     MemoryReservation,
     MemoryUsage,
@@ -94,13 +93,13 @@ class MemoryLimiter:
         problem = snapshot.holders_unknown or self._kill_problem
         if problem and problem != self._feed.measurements.limits_problem:
             log.warning("no task is held to the GPU memory that it reserved: %s", problem)
-        usage = {each.device.uuid: await self._measure(each) for each in _by_the_gib(snapshot)}
+        usage = {d.uuid: await self._measure(d, gib) for d, gib in _by_the_gib(snapshot)}
         for gone in self._gpus.keys() - usage.keys():
             del self._gpus[gone]
         self._feed.send(events.MemoryMeasured(usage, problem))
 
-    async def _measure(self, listed: ListedDevice) -> MemoryUsage:
-        device, gib, feed, now = listed.device, len(listed.ids), self._feed, self._feed.now()
+    async def _measure(self, device: Device, gib: int) -> MemoryUsage:
+        feed, now = self._feed, self._feed.now()
         gpu, reserved = self._gpus[device.uuid], self._reserved.get(device.uuid, Counter[Owner]())
         sizes = memory.by_holder(reserved.items())
         gpu.overruns = memory.still_shown(gpu.overruns, sizes, time.time())
@@ -246,8 +245,17 @@ class MemoryLimiter:
         return problem
 
 
-def _by_the_gib(snapshot: Snapshot) -> list[ListedDevice]:
-    return [listed for listed in snapshot.pool.listed if listed.kind is Kind.MEMORY]
+def _by_the_gib(snapshot: Snapshot) -> list[tuple[Device, int]]:
+    """The GPUs that are offered by the GiB or have shares, each with its size."""
+    sizes = {}
+    for listed in snapshot.pool.listed:
+        if listed.kind is Kind.MEMORY or snapshot.pool.bookings[listed.key].has_shares:
+            gib = gib_to_offer(listed.device, [ALL_GPUS])
+            sizes[listed.device.uuid] = (
+                listed.device,
+                gib if isinstance(gib, int) else len(listed.ids),
+            )
+    return list(sizes.values())
 
 
 def _pids(owned: list[OwnedProcess]) -> str:
