@@ -43,8 +43,8 @@ else
 	@if [ "$$(id -u)" = 0 ]; then $(BIN)/python -m ci.bench.guard; fi
 endif
 
-soak: .venv/.tools ## Fifteen minutes of jobs, faults, changes and kills under a real agent
-	$(BIN)/pytest --capture=no tests/soak/soak.py
+soak: .venv/.tools ## Half an hour of jobs, faults, changes and kills under a real agent
+	$(BIN)/pytest --capture=no tests/soak/soak.py tests/soak/pool.py
 
 lint: .venv/.tools
 	$(BIN)/ruff check

@@ -265,6 +265,17 @@ def test_a_slot_grants_its_own_gpu_whatever_moves_later(new_cluster):
         assert report.opens == cluster.host.nodes_for(report.env["NOMAD_GPU_UUIDS"]) != before.opens
 
 
+def test_containers_with_shares_have_only_the_gpu_that_was_chosen_for_them(new_cluster):
+    cluster = new_cluster("nvlink-pairs-4", dev=False, memory_on_demand=True)
+    shares = [cluster.submit(gpu_memory(gib), stay=True) for gib in (4, 20)]
+    first, second = map(cluster.report, shares)
+    whole = cluster.report(cluster.submit('device "nvidia/gpu" { count = 3 }'))
+    assert first.opens == second.opens == cluster.host.nodes_for(first.env["NOMAD_GPU_UUIDS"])
+    assert first.env["NOMAD_GPU_UUIDS"] not in whole.env["NOMAD_GPU_UUIDS"]
+    cluster.restart(shares[0])
+    assert cluster.report(shares[0]).opens == first.opens
+
+
 def test_a_container_that_overruns_its_gpu_memory_is_killed_and_no_other(new_cluster):
     cluster = new_cluster("nvlink-pairs-4", dev=False, memory_gpu_ids=["0000:01:00.0"])
     node, (shared_gpu, *others) = GpuTasks(cluster.agent), cluster.host.machine.uuids

@@ -130,6 +130,15 @@ def test_a_task_with_two_blocks_of_slots_gets_all_of_its_gpus(new_node):
     assert node.opens(task) == set(map(node.minor, gpus))
 
 
+def test_a_share_opens_the_gpu_that_was_chosen_for_it_also_after_a_reboot(new_node):
+    node = new_node(memory_on_demand=True)
+    node.start(node.uuids[1])  # its bridged partner is GPU 3
+    share = node.start("share-0::0", "share-0::1")
+    assert (node.opens(share), visible(share)) == ({node.minor(3)}, "0")
+    node.reboot(meanwhile=(node.plugin.state_dir / "shares.json").unlink)
+    until(lambda: node.opens(share) == {node.minor(3)})
+
+
 def test_a_mig_device_opens_its_gpu_and_its_own_capabilities(new_node):
     node = new_node("a100-mig")
     uuid = node.plugin.machine.spec.gpus[0].slices[0].uuid

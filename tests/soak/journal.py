@@ -3,11 +3,14 @@
 from collections import Counter
 from itertools import product
 
+_SHARES = "shares"  # in place of their groups, since shares of any groups may have one GPU
+
 
 class Journal:
-    def __init__(self, path, parents):
-        """`parents` has the physical GPU's UUID for the UUID of each GPU and MIG device."""
-        self.path, self.parents = path, parents
+    def __init__(self, path, parents, gib):
+        """`parents` has the physical GPU's UUID for the UUID of each GPU and MIG device, and `gib`
+        has each GPU's size."""
+        self.path, self.parents, self.gib = path, parents, gib
         self.placed = {}  # pairs of group name and device ID, by allocation
         path.touch()
 
@@ -46,20 +49,25 @@ class Journal:
             for other in running.keys() - {allocation}:
                 clashes = [pair for pair in product(own, devices[other]) if self._clash(*pair)]
                 assert not clashes, (allocation, other)
+            shares = (key for each in running for group, key in devices[each] if group == _SHARES)
+            assert not Counter(map(_uuid_in, shares)) - Counter(self.gib), allocation
         assert all(starts[allocation] > 1 for allocation in running), running
         return starts
 
     def _devices(self, allocation, uuids):
-        """What was placed, with the GPUs that the task says it has in the place of its slots."""
+        """What was placed, with the GPUs that the task says it has for its slots or its share."""
         placed = self.placed[allocation]
         if placed[0][1].startswith("slot-"):
             assert len(set(uuids)) == len(placed)
             return {(placed[0][0], uuid) for uuid in uuids}
+        if placed[0][1].startswith("share-"):
+            (uuid,) = uuids
+            return {(_SHARES, f"{uuid}::{allocation}/{key}") for _, key in placed}
         assert set(uuids) == {_uuid_in(device_id) for _, device_id in placed}
         return set(placed)
 
     def _clash(self, first, second):
-        """Whether two tasks must not have these at once. Only replicas of one group may share."""
+        """Whether two tasks must not have these at once. Only replicas or shares may share."""
         (group, device_id), (other_group, other_id) = first, second
         uuid, other_uuid = _uuid_in(device_id), _uuid_in(other_id)
         if uuid != other_uuid:  # a GPU always gets the same MIG devices, which do not overlap

@@ -62,7 +62,8 @@ class Soak:
         parents = {uuid: uuid for uuid in self.machine.uuids}
         for gpu, devices in self.mig_devices.items():
             parents |= {device.uuid: self.machine.uuids[gpu] for device in devices}
-        self.journal = Journal(agent.folder / "journal", parents)
+        gib = {gpu.uuid: gpu.memory_mib // 1024 for gpu in self.machine.spec.gpus}
+        self.journal = Journal(agent.folder / "journal", parents, gib)
         self.done = Counter()
         self.usage = []
         self.processes_seen = set()
@@ -229,13 +230,16 @@ class Soak:
             slots = {d.uuid: d.ids[0] for d in self.status().devices if is_slot(d.ids[0])}
             ids = [slots.get(key, f"a slot for {key}") if key in whole else key for key in ids]
         by_plugin = {key: device.reason for device in self.status().devices for key in device.ids}
-        by_nomad = self.agent.wait_for(lambda: jobs.health(self.agent), "GPUs")
+        by_nomad = self.health_in_nomad()
         return [
             f"{key}, by {who}: {reasons.get(key, 'missing') or 'not wanted'}"
             for who, reasons in (("the plugin", by_plugin), ("Nomad", by_nomad))
             for key in sorted({*ids, *reasons})
             if key not in ids or key not in reasons or reasons[key]
         ]
+
+    def health_in_nomad(self):
+        return self.agent.wait_for(lambda: jobs.health(self.agent), "GPUs")
 
     def measure(self):
         plugin = psutil.Process(self.status().pid)
@@ -264,15 +268,6 @@ class Soak:
                 self.do(action)
             self.repair()
             self.measure()
-
-
-@pytest.fixture
-def agent(new_agent):
-    agent = new_agent("dual-socket-8", dev=False)
-    yield agent
-    # Waiting for jobs to stop would fail: a restarted agent never reports the end of some.
-    agent.stop()
-    kill_descendants(agent)
 
 
 @pytest.mark.timeout(MINUTES * 60 + 900)

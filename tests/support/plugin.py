@@ -18,6 +18,7 @@ from nomad_gpu.errors import Error
 from nomad_gpu.node import client
 from nomad_gpu.nomad.main import COOKIE, COOKIE_VARIABLE
 from nomad_gpu.nomad.proto import base_pb2, controller_pb2, device_pb2
+from nomad_gpu.pool.ids import is_share
 from tests.support.client_state import Allocation, ClientState
 from tests.support.processes import alive, cli
 from tests.support.waiting import until
@@ -363,7 +364,9 @@ def check_fingerprint(message):
     assert len(set(keys)) == len(keys)
     assert len(set(ids)) == len(ids)
     for group in message.device_group:
-        assert all(device.healthy != bool(device.health_description) for device in group.devices)
+        for device in group.devices:
+            explained = bool(device.health_description)
+            assert explained != device.healthy or (explained and is_share(device.id))
         for attribute in group.attributes.values():
             kind = attribute.WhichOneof("value")
             assert kind
