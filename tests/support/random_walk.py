@@ -5,6 +5,7 @@ hundred of them never had two tasks in slots at once.
 """
 
 import random
+from inspect import getmembers
 
 
 def step(when=lambda model: True, **choices):
@@ -20,7 +21,7 @@ def step(when=lambda model: True, **choices):
 def walk(model_type, seed, length):
     """Calls the step `start`, then others, with `check` after each, and at last `finish`."""
     rng, model, taken = random.Random(seed), model_type(), []
-    steps = [method for method in vars(model_type).values() if hasattr(method, "choices")]
+    steps = [method for _, method in getmembers(model_type) if hasattr(method, "choices")]
     steps.remove(model_type.start)
     # With only some of the steps, a walk gets far in what those do, before another undoes it.
     steps = rng.sample(steps, rng.randint(len(steps) // 3, len(steps)))

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from itertools import combinations, count, permutations
 from typing import NamedTuple
 
+import pytest
 from msgspec.structs import replace
 
 from nomad_gpu.gpu import model
@@ -69,6 +70,11 @@ CONFIGS = [
     for ignored in [[], [], [], [FIRST], [OTHER_HALF.uuid], [GPUS[1].pci_address]]
     for mig_type in ["gpu-mig", "gpu"]
     for on_demand in [False, True, True]
+]
+POOL_CONFIGS = [
+    CONFIGS[0] | {"memory_on_demand": True, "placement": placement, "ignored_gpu_ids": UUIDS[size:]}
+    for placement in ["scheduler", "best-linked"]
+    for size in [1, 2, 3, 4]
 ]
 ANY, EITHER, MOSTLY = range(12), [False, True], [False, True, True, True]
 
@@ -210,6 +216,8 @@ class Cluster:
             group = free[start].group
             ids = [offer.id for offer in free[start:] + free[:start] if offer.group == group]
             name = str(next(self.names))
+            if self.steady and is_share(ids[0]):  # the client may look before the plugin has read
+                assert {Offer(group, key) for key in ids} <= self.share_offers().keys()
             self.allocations.append(
                 Allocation(name, group, ids[:size], stopping=rejected, rejected=rejected)
             )
@@ -479,6 +487,45 @@ class Cluster:
         return config["replicas"] if shared else 1
 
 
-def test_no_order_of_mishaps_gives_a_gpu_to_two_tasks():
-    for seed in range(int(os.environ.get("MODEL_WALKS", "200"))):
-        walk(Cluster, seed, length=30)
+class OnePool(Cluster):
+    """Few GPUs, all in the pool, so that whole jobs and shares race in most walks."""
+
+    change_the_first_gpu = arrive_together = place_and_reject = damage_the_slot_map = None
+
+    @step(config=POOL_CONFIGS, first=ANY, size=[1, 2])
+    def start(self, config, first, size):
+        super().start(True, GPUS[0], False, config, job=0, upgrade=False)
+        self.end(0)
+        self.go_on(SERVER_DELAY_SECONDS)
+        self.place_a_share(-1, first, size, SERVER_DELAY_SECONDS * (first % 2))
+
+    @step(Cluster.may_restart, reboot=EITHER, seconds=[0, REJOIN_SECONDS])
+    def restart(self, reboot, seconds):
+        super().restart({}, reboot, seconds)
+
+    @step(lambda self: self.known)
+    def lose_the_ledger(self):
+        super().lose_the_ledger({}, all_else=True)
+
+    @step(first=ANY, size=[1, 2, 3], after=[0, 5, 9], away=[False, False, True])
+    def race(self, first, size, after, away):
+        """A whole job is placed on what the servers heard last, shortly after a share."""
+        if away:
+            self.lose_the_servers(60)
+        self.place_a_share(-1, first, size, after + SERVER_DELAY_SECONDS * away)
+        self.place(0, first, 1, at_once=True, only=lambda device_id: not is_share(device_id))
+        self.go_on(SERVER_DELAY_SECONDS)
+        self.look_again()
+
+    @step(which=ANY, first=ANY, size=[1, 2, 3])
+    def end_and_place_a_share(self, which, first, size):
+        if self.allocations:
+            self.end(which)
+        self.go_on(3)
+        self.place_a_share(0, first, size, 0)
+
+
+@pytest.mark.parametrize("cluster", [Cluster, OnePool])
+def test_no_order_of_mishaps_gives_a_gpu_to_two_tasks(cluster):
+    for seed in range(int(os.environ.get("MODEL_WALKS", "120"))):
+        walk(cluster, seed, length=30)

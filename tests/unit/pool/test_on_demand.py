@@ -202,6 +202,25 @@ def test_in_a_slot_such_a_job_gets_another_gpu():
     assert node.room == {FIRST: 5}
 
 
+def test_a_gpu_that_moves_to_a_slot_which_the_servers_think_healthy_is_withdrawn_anew():
+    node = Node(*GPUS[:2], placement="best-linked")
+    share = node.place_share("share", 3)
+    node.wait(14).send(events.SlotsRestored({"slot-1": FIRST}))
+    assert node.wait(14).delay(share)[0] == "withdrawing"
+    assert node.wait(1).reserve_share(*share) in (FIRST, SECOND)
+
+
+def test_if_either_of_two_tasks_may_have_had_the_response_both_count_as_having_the_gpu():
+    node = Node(GPUS[0])
+    group, ids = node.spare, node.place_share("new", 5)
+    node.place_share("old", 5, group, ids=ids, stopped=True, create_index=-1)
+    assert node.wait(15).reserve_share(*ids) == FIRST
+    assert node.holders(FIRST) == ["new", "old"]
+    node.record("old", FIRST)
+    assert node.delay(ids)[0] == "waiting-for-gpu"
+    assert node.end("old").reserve_share(*ids) == FIRST
+
+
 def test_pairs_stay_whole():
     node = Node(*IN_PAIRS, placement="scheduler")
     node.place("whole", [THIRD])
