@@ -349,10 +349,23 @@ NOT_OFFERED = _row(
     ignorable=False,
     on_reserve=OnReserve.SERVE,
 )
+NO_SUCH_GPU = _row(
+    "no-such-gpu",
+    "no GPU of this model can serve tasks by the GiB here any longer",
+    "run the task on another node",
+    ignorable=False,
+)
+SHARES_UNKNOWN = _row(
+    "shares-unknown",
+    "holders are unknown, so tasks by the GiB may still have this GPU",
+    "see `nomad-gpu doctor`, or drain the node and run `nomad-gpu reset-health --all`",
+    ignorable=False,
+    on_reserve=OnReserve.WAIT,
+)
 WAITING_FOR_GPU = _row(
     "waiting-for-gpu",
     "the task was placed, but other tasks have taken the GPUs that it could use",
-    "it starts when one has room, or `nomad alloc stop` moves it",
+    "it starts when one has room, or `nomad-gpu rescue` moves it",
     ignorable=False,
     on_reserve=OnReserve.QUEUE,
 )

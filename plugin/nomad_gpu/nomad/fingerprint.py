@@ -9,7 +9,7 @@ from nomad_gpu.node.snapshot import Snapshot
 from nomad_gpu.nomad.proto import device_pb2 as pb
 from nomad_gpu.pool.attributes import GroupAttribute, attributes, share_attributes
 from nomad_gpu.pool.groups import VENDOR, DeviceGroup, ListedDevice, by_id
-from nomad_gpu.pool.ids import slot_description
+from nomad_gpu.pool.ids import description_with_uuid
 from nomad_gpu.pool.listings import MEMORY_TYPE, Kind
 from nomad_gpu.pool.share_groups import ShareGroup, ShareId
 
@@ -55,7 +55,7 @@ def _device(device_id: str, listed: ListedDevice, reasons: tuple[Reason, ...]) -
     text = _description(reasons)
     pci_address = listed.device.gpu.pci_address
     if listed.kind is Kind.SLOT:
-        text, pci_address = text and slot_description(listed.device.uuid, text), None
+        text, pci_address = text and description_with_uuid(listed.device.uuid, text), None
     return pb.DetectedDevice(
         id=device_id,
         healthy=not reasons,
@@ -77,9 +77,9 @@ def _share_group(group: ShareGroup, inventory: Inventory) -> pb.DeviceGroup:
 
 def _share_device(device_id: str, share: ShareId) -> pb.DetectedDevice:
     """Even a healthy ID has a description, as nothing else tells the cluster's tools its GPU."""
-    text = _description((WAITING_FOR_GPU,) if share.waiting else share.reasons)
+    text = _description(share.reasons + (WAITING_FOR_GPU,) * share.waiting)
     if share.gpu_uuid:
-        text = slot_description(share.gpu_uuid, text or "1 GiB")
+        text = description_with_uuid(share.gpu_uuid, text or "1 GiB")
     return pb.DetectedDevice(id=device_id, healthy=not share.reasons, health_description=text)
 
 

@@ -97,13 +97,13 @@ def stable_id(device_id: str, uuid: str) -> str:
     return behind_slot(uuid) if is_slot(device_id) else device_id
 
 
-def slot_description(uuid: str, description: str) -> str:
+def description_with_uuid(uuid: str, description: str) -> str:
     """The health description of a slot or a share's ID, which begins with its GPU's UUID."""
     return f"{uuid}: {description}"
 
 
 def uuid_in_description(description: str) -> str | None:
-    """The UUID that `slot_description` put in, if there is one."""
+    """The UUID that `description_with_uuid` put in, if there is one."""
     uuid, separator, _ = description.partition(": ")
     return uuid if separator and " " not in uuid else None
 

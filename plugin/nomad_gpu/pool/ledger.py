@@ -273,10 +273,11 @@ class Ledger:
         reserved = any(excludes(other, listing, self._hardware) for other in self.reserved)
         if self.holds is None:
             kinds = {other.kind for other in self._reserved_otherwise(listing)}
-            regrouped = [reasons.REGROUPED] if kinds - {Kind.SHARE} else []
+            taken = [reasons.REGROUPED] if kinds - {Kind.SHARE} else []
+            taken += [reasons.SHARES_UNKNOWN] if Kind.SHARE in kinds else []
             earlier = (hold for hold in self._last_known if hold.id in listing.ids)
-            given = (*regrouped, *self._second_listing(listing), *self._still_held(earlier))
-            return Booking(given, None, reserved, (), (), has_shares=Kind.SHARE in kinds)
+            given = (*taken, *self._second_listing(listing), *self._still_held(earlier))
+            return Booking(given, None, reserved, users=(), open_elsewhere=())
         own, elsewhere, certain = self._held.get(listing, []), list[Hold](), list[Hold]()
         for other, holds in self._held.items():
             listed = self.listed.get(other.key) == other

@@ -23,14 +23,24 @@ class OnDemandView(Struct, frozen=True):
     groups: tuple[ShareGroup, ...] = ()
     shares: Mapping[ShareKey, Share] = {}  # none while holders are unknown
     gpus: Mapping[str, PoolGpu] = {}
+    room: Mapping[str, int] = {}  # the GiB of each that no share has
     withdrawn: frozenset[str] = frozenset()  # the UUIDs of the GPUs that are kept from whole jobs
 
-    def can_start(self, share: Share) -> bool:
-        """A served share is asked for again by a second `device` block, or after a crash."""
-        gpu = self.gpus.get(share.gpu_uuid or "")
-        if not (gpu and share.stage in (Stage.READY, Stage.SERVED)):
+    def can_start(self, share: Share, callers: Collection[Share]) -> bool:
+        """Whether Reserve may respond now with the GPU of this share, which is one of `callers`.
+        The response must be right whichever of those it reaches."""
+        uuid = share.gpu_uuid or ""
+        if share.stage not in (Stage.READY, Stage.SERVED) or self.room.get(uuid, -1) < 0:
             return False
-        return rooms(self.gpus, self.shares.values())[gpu.listed.device.uuid] >= 0
+        if share.stage is Stage.SERVED and any(c.stage is not Stage.SERVED for c in callers):
+            return False  # it may be using its room already
+        for other in (each for each in self.shares.values() if each.stage is Stage.SERVED):
+            if other in callers:
+                if other.gpu_uuid != uuid:
+                    return False
+            elif other.gpu_uuid == uuid and set(other.ids).intersection(share.ids):
+                return False  # a new grant for those IDs would revoke the other task's
+        return True
 
     def as_listed(self, share: Share) -> ListedDevice:
         """A share that can start, in the terms that every other reservation has."""
@@ -41,8 +51,8 @@ class OnDemandView(Struct, frozen=True):
         return ListedDevice(device, listing, share.ids)
 
     def waits_in_vain(self, share: Share, holds: Iterable[Hold]) -> bool:
-        """Whether this waiting share's own allocation keeps a GPU from it, and allocations that
-        wait, and so will never end, keep all the others."""
+        """Whether a waiting share can never start. That is so if its own allocation holds a GPU of
+        the model, and every such GPU is taken by allocations that are waiting themselves."""
         whole = [(h.holder, uuid_of(h.id)) for h in holds if h.kind is not Kind.SHARE]
         shares = self.shares.values()
         serving = {each.gpu_uuid for each in shares if each.stage is Stage.SERVED}
@@ -93,14 +103,13 @@ class OnDemand:
         else:
             shares.plan(gpus, groups.open, lambda idle: choose(idle, 1)[0], servers_know, now)
             placed = shares.shares.values()
-            groups.update(
-                placed, gpus, shares.withdrawn, servers_know, now, offering=self._offering
-            )
+            groups.update(placed, gpus, servers_know, now, offering=self._offering)
         self.view = OnDemandView(
             StoredShares(groups.stored, shares.stored),
             groups.view,
             dict(shares.shares),
             gpus if groups.view else {},
+            rooms(gpus, shares.shares.values()) if groups.view else {},
             frozenset(shares.withdrawn),
         )
 

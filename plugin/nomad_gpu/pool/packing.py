@@ -26,27 +26,31 @@ def pack(
     """
     room, idle = dict(room), dict(idle)
 
+    def tightest(need: Need, now_on: str | None = None) -> str | None:
+        fitting = (uuid for uuid, free in room.items() if free >= need.gib)
+        return min(fitting, key=lambda u: (u not in ready, room[u], u != now_on), default=None)
+
     def take(need: Need) -> str | None:
-        if not any(free >= need.gib for free in room.values()):
-            if not (large_enough := [uuid for uuid, size in idle.items() if size >= need.gib]):
-                return None
+        uuid = need.counted_on if room.get(need.counted_on or "", 0) >= need.gib else tightest(need)
+        if not uuid and (large_enough := [u for u, size in idle.items() if size >= need.gib]):
             uuid = choose(large_enough)
             room[uuid] = idle.pop(uuid)
-        fitting = (uuid for uuid, free in room.items() if free >= need.gib)
-        best = min(fitting, key=lambda u: (u not in ready, u != need.counted_on, room[u]))
-        room[best] -= need.gib
-        return best
+        if uuid:
+            room[uuid] -= need.gib
+        return uuid
 
-    def tighten(need: Need, uuid: str | None) -> str | None:
-        if uuid is None or uuid not in ready:
-            return uuid
+    def move(need: Need, uuid: str | None) -> str | None:
+        if not uuid:
+            return None
         room[uuid] += need.gib
-        fitting = (other for other, free in room.items() if other in ready and free >= need.gib)
-        best = min(fitting, key=lambda other: (room[other], other != uuid))
+        best = tightest(need, uuid) or uuid
+        # For some seconds the servers may still give away the room that a move takes. So a share
+        # that can start where it is moves only if an idle GPU could take whoever then finds none.
+        if uuid in ready and not idle:
+            best = uuid
         room[best] -= need.gib
         return best
 
-    # Shares that arrive together all fit where the servers counted them. Only once each has its
-    # place does any move to a fuller GPU, so that none takes the room of another.
+    # Each takes the place where the servers counted it before any moves, so that all of them fit.
     first = [take(need) for need in needs]
-    return [tighten(need, uuid) for need, uuid in zip(needs, first, strict=True)]
+    return [move(need, uuid) for need, uuid in zip(needs, first, strict=True)]

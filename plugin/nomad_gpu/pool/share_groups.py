@@ -1,6 +1,6 @@
 """The share groups that Nomad is offered. They only steer the servers: `shares.py` books the GPUs.
 
-- Each model has one spare group, with no GPU. It is healthy while a GPU of that model is idle.
+- Each model has one spare group, with no GPU. It is healthy while a GPU of that model has no task.
 - Each GPU that has shares has one open group, whose free healthy IDs are the GPU's room.
 - Any other group is closed, and is listed for the sake of the IDs that are held in it.
 
@@ -12,8 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
-from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -21,8 +20,19 @@ from nomad_gpu.gpu.model import Device
 from nomad_gpu.health import reasons
 from nomad_gpu.health.reasons import Reason
 from nomad_gpu.pool.ids import share_group_name, share_id
-from nomad_gpu.pool.shares import PoolGpu, ServersKnow, Share, Stage, rooms
+from nomad_gpu.pool.shares import (
+    LONG_AGO,
+    PoolGpu,
+    ServersKnow,
+    Share,
+    ShareKey,
+    Stage,
+    fault_of_all,
+    rooms,
+)
 from nomad_gpu.pool.stored import GroupKey, StoredShareGroup
+
+_T = TypeVar("_T")
 
 
 class ShareId(NamedTuple):
@@ -61,7 +71,10 @@ class ShareGroups:
         # The end of a plugin fails each task that waits in Reserve. A batch job is then lost unless
         # its one retry finds room at once, so the IDs of such tasks stay healthy for a while.
         self._for_retries: dict[GroupKey, tuple[str, ...]] = {}
-        self._idle_since: dict[str, float] | None = None
+        self._first_waiters: dict[str, ShareKey] = {}  # by ID
+        # These two are kept by `_with_recent`.
+        self._waiters: dict[tuple[str, ShareKey], float | None] = {}  # each with one of its IDs
+        self._held_whole: dict[str, float | None] = {}  # by UUID
         for each in stored:
             listed = dict.fromkeys(_all_ids(each.key, each.gib))
             self._groups[each.key] = _Group(each.gib, each.spare, each.gpu_uuid, listed)
@@ -81,14 +94,12 @@ class ShareGroups:
 
     def close_all(self, gpus: Mapping[str, PoolGpu]) -> None:
         """For while holders are unknown: every ID stays listed, and none is healthy."""
-        self._idle_since = self._idle_since and {}
         self._show(gpus, {})
 
     def update(
         self,
         shares: Collection[Share],
         gpus: Mapping[str, PoolGpu],
-        withdrawn: Collection[str],
         servers_know: ServersKnow,
         now: float,
         *,
@@ -104,13 +115,17 @@ class ShareGroups:
         room = {uuid: gib for uuid, gib in rooms(on_offer, shares).items() if uuid in in_use}
         self._keep_spares(on_offer, placed)
         self._keep_open_groups(on_offer, room, placed)
-        rested = self._models_with_an_idle_gpu(on_offer, withdrawn, servers_know, now)
-        if servers_know(-inf):
+        rested = self._models_with_an_idle_gpu(on_offer, in_use, servers_know, now)
+        followers = self._later_waiters(shares, servers_know, now)
+        if servers_know(LONG_AGO):  # that is, of this plugin's first message
             self._for_retries = {}
 
         needed: dict[GroupKey, dict[str, ShareId]] = {}
         for key, group in self._groups.items():
-            held = {i: _held(share, gpus, offering) for share in placed[key] for i in share.ids}
+            held: dict[str, ShareId] = {}
+            for share in placed[key]:
+                closed = share.key in followers or not offering
+                held |= dict.fromkeys(share.ids, _held(share, gpus, closed=closed))
             free = [i for i in _all_ids(key, group.gib) if i not in held]
             if group.gpu_uuid:
                 offered = _room(free, group.gpu_uuid, gpus[group.gpu_uuid], room[group.gpu_uuid])
@@ -119,7 +134,7 @@ class ShareGroups:
                 offered = dict.fromkeys(free if group.spare else (), ShareId(reasons=lacking))
             for_retries = dict.fromkeys(self._for_retries.get(key, ()), ShareId())
             needed[key] = offered | for_retries | held
-            group.listed = _still_listed(group.listed, needed[key], servers_know, now)
+            group.listed = _with_recent(group.listed, needed[key], servers_know, now)
         self._groups = {key: group for key, group in self._groups.items() if group.listed}
         self._unserved = {
             key: tuple(i for s in placed[key] if s.stage is not Stage.SERVED for i in s.ids)
@@ -146,7 +161,8 @@ class ShareGroups:
         placed: Mapping[GroupKey, list[Share]],
     ) -> None:
         def suits(key: GroupKey, uuid: str) -> bool:
-            """Shares that run on other GPUs may leave a group too few IDs for this one's room."""
+            """Whether the group has a free ID for each free GiB of this GPU. It may have too few,
+            if some of its shares run on other GPUs."""
             group, held = self._groups[key], {i for share in placed[key] for i in share.ids}
             alike = (key.model, group.gib) == (gpus[uuid].model, gpus[uuid].gib)
             return alike and group.gib - len(held) >= room[uuid]
@@ -168,25 +184,37 @@ class ShareGroups:
     def _models_with_an_idle_gpu(
         self,
         gpus: Mapping[str, PoolGpu],
-        withdrawn: Collection[str],
+        in_use: Collection[str | None],
         servers_know: ServersKnow,
         now: float,
     ) -> set[str]:
-        """A GPU that has just come free does not count, so that a whole job which the servers have
-        kept waiting gets it with no race. One that is free when the plugin starts does."""
-        free = [uuid for uuid, gpu in gpus.items() if not (gpu.held or uuid in withdrawn)]
-        if self._idle_since is None:
-            self._idle_since = dict.fromkeys(free, -inf) if gpus else None
-        else:
-            self._idle_since = {uuid: self._idle_since.get(uuid, now) for uuid in free}
-        idle = (self._idle_since or {}).items()
-        rested = (gpus[uuid] for uuid, since in idle if since == -inf or servers_know(since))
-        return {gpu.model for gpu in rested if gpu.takes_shares}
+        """A GPU that a whole job has just left does not count, so that the next whole job gets it
+        with no race. One that shares have left counts at once, or a failed share's retry would find
+        no room, and be lost."""
+        held = [uuid for uuid, gpu in gpus.items() if gpu.held]
+        self._held_whole = _with_recent(self._held_whole, held, servers_know, now)
+        busy = {*in_use, *self._held_whole}
+        return {gpu.model for uuid, gpu in gpus.items() if gpu.takes_shares and uuid not in busy}
+
+    def _later_waiters(
+        self, shares: Iterable[Share], servers_know: ServersKnow, now: float
+    ) -> set[ShareKey]:
+        """The shares that wait on IDs on which another has just waited. Those IDs are closed.
+
+        A first waiter's IDs stay healthy, for the sake of `_for_retries`. So when it is stopped to
+        move it, Nomad may put it back on them. A second stop then does move it.
+        """
+        waiting = {(i, s.key) for s in shares if s.stage is Stage.WAITING for i in s.ids}
+        self._waiters = _with_recent(self._waiters, waiting, servers_know, now)
+        self._first_waiters = {
+            device_id: self._first_waiters.get(device_id, key) for device_id, key in self._waiters
+        }
+        return {key for device_id, key in waiting if self._first_waiters[device_id] != key}
 
     def _show(
         self, gpus: Mapping[str, PoolGpu], needed: Mapping[GroupKey, Mapping[str, ShareId]]
     ) -> None:
-        """The spare comes first, because Nomad tends to take the last group that has room."""
+        """The spares come first. Of a few groups with room, Nomad 1.11 seldom takes the first."""
         self.view = tuple(
             ShareGroup(
                 share_group_name(*key),
@@ -199,32 +227,33 @@ class ShareGroups:
         )
 
 
-def _held(share: Share, gpus: Mapping[str, PoolGpu], offering: bool) -> ShareId:
+def _held(share: Share, gpus: Mapping[str, PoolGpu], *, closed: bool) -> ShareId:
     """A held ID stays healthy if it can, or Nomad could not update its allocation in place."""
+    not_offered = (reasons.NOT_OFFERED,)
     if not share.gpu_uuid:
-        return ShareId(waiting=True)
-    gpu = gpus.get(share.gpu_uuid)
-    closed = () if gpu and offering and not gpu.held else (reasons.NOT_OFFERED,)
-    return ShareId(share.gpu_uuid, (gpu.reasons if gpu else ()) or closed)
+        against = fault_of_all(gpus, share.group.model) or (not_offered if closed else ())
+        return ShareId(reasons=against, waiting=True)
+    if not (gpu := gpus.get(share.gpu_uuid)):
+        return ShareId(share.gpu_uuid, not_offered)
+    return ShareId(share.gpu_uuid, gpu.reasons or (not_offered if closed or gpu.held else ()))
 
 
 def _room(free: list[str], uuid: str, gpu: PoolGpu, room: int) -> dict[str, ShareId]:
-    """An open group's free IDs. They match the held ones, so that a placement needs no message."""
+    """An open group's free IDs. An ID reads the same once it is held, so that needs no message."""
     closed = ShareId(uuid, gpu.reasons or (reasons.NOT_OFFERED,))
     healthy = free[: max(room, 0)] if gpu.takes_shares else []
     return dict.fromkeys(free, closed) | dict.fromkeys(healthy, ShareId(uuid))
 
 
-def _still_listed(
-    listed: Mapping[str, float | None],
-    needed: Collection[str],
+def _with_recent(
+    before: Mapping[_T, float | None],
+    current: Collection[_T],
     servers_know: ServersKnow,
     now: float,
-) -> dict[str, float | None]:
-    ended = {i: now if since is None else since for i, since in listed.items() if i not in needed}
-    return {i: since for i, since in ended.items() if not servers_know(since)} | dict.fromkeys(
-        needed
-    )
+) -> dict[_T, float | None]:
+    """What is current, with None, and what ended too lately for the servers to know, with when."""
+    ended = {key: now if at is None else at for key, at in before.items() if key not in current}
+    return {key: at for key, at in ended.items() if not servers_know(at)} | dict.fromkeys(current)
 
 
 def _all_ids(key: GroupKey, gib: int) -> list[str]:

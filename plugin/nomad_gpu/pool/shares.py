@@ -19,14 +19,17 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from nomad_gpu.health.reasons import Reason
+from nomad_gpu.health import reasons
+from nomad_gpu.health.reasons import OnReserve, Reason
 from nomad_gpu.pool import packing
 from nomad_gpu.pool.groups import ListedDevice
 from nomad_gpu.pool.holds import Hold, Holder
 from nomad_gpu.pool.ids import model_of_share_group, share_number, stable_id
+from nomad_gpu.pool.listings import Kind
 from nomad_gpu.pool.stored import GroupKey, ServedShare
 
 ServersKnow = Callable[[float], bool]  # whether they know of a change that was made at this time
+LONG_AGO = -inf  # the time of a change that needs no wait, as the servers have long known of it
 
 
 class ShareKey(NamedTuple):
@@ -89,7 +92,7 @@ class Shares:
         self.shares: dict[ShareKey, Share] = {}  # in the order of their placement
         self._served = {ShareKey(s.alloc_id, s.task, s.number): s.gpu_uuid for s in served}
         self._withdrawals: dict[str, _Withdrawal] = {}
-        self._passed_over: set[ShareKey] = set()  # those that an earlier plan could not start
+        self._planned: set[ShareKey] = set()  # the shares that the last plan had
 
     @property
     def stored(self) -> tuple[ServedShare, ...]:
@@ -139,43 +142,48 @@ class Shares:
     ) -> None:
         """Gives GPUs to the shares that lack one, and withdraws and returns GPUs to match."""
         self._review_withdrawals(gpus)
-        since = {uuid: withdrawal.since for uuid, withdrawal in self._withdrawals.items()}
         ready = {
-            u for u, t in since.items() if gpus[u].takes_shares and (t == -inf or servers_know(t))
+            uuid
+            for uuid, (_, since, _) in self._withdrawals.items()
+            if gpus[uuid].takes_shares and (since == LONG_AGO or servers_know(since))
         }
-        served = (share for share in self.shares.values() if share.stage is Stage.SERVED)
-        room = rooms(gpus, served)
-        homeless = []
-        for share in self.shares.values():
-            if (
-                share.stage is Stage.READY
-                and share.gpu_uuid in ready
-                and room[share.gpu_uuid] >= share.gib
-            ):
-                room[share.gpu_uuid] -= share.gib
-            elif share.stage is not Stage.SERVED:
-                homeless.append(share)
-        # Those that have waited go first, and those that were counted against no GPU go last.
-        homeless.sort(
-            key=lambda s: 0 if s.key in self._passed_over else 1 + (s.group not in open_groups)
-        )
+        room = rooms(gpus, (s for s in self.shares.values() if s.stage is Stage.SERVED))
+        unsettled = self._without_a_place(ready, room)
 
-        for model in dict.fromkeys(share.group.model for share in homeless):
-            usable = [u for u, gpu in gpus.items() if gpu.model == model and gpu.takes_shares]
-            shares = [share for share in homeless if share.group.model == model]
-            chosen = packing.pack(
-                [packing.Need(share.gib, open_groups.get(share.group)) for share in shares],
-                {uuid: room[uuid] for uuid in usable if uuid in since},
-                ready,
-                {uuid: room[uuid] for uuid in usable if uuid not in since},
-                choose,
-            )
+        def turn(share: Share) -> tuple[bool, bool]:
+            """Those from an earlier plan go first, and those in no GPU's open group go last."""
+            return share.key not in self._planned, share.group not in open_groups
+
+        unsettled.sort(key=turn)
+        # A whole job in a slot can still change a GPU with shares for an idle one, and goes first.
+        overtaken = (gpus[uuid] for uuid in self._served.values() if uuid in gpus)
+        idle_is_needed = any(gpu.held and gpu.listed.kind is Kind.SLOT for gpu in overtaken)
+        for model in dict.fromkeys(share.group.model for share in unsettled):
+            usable = {u: room[u] for u, g in gpus.items() if g.model == model and g.takes_shares}
+            withdrawn = {uuid: gib for uuid, gib in usable.items() if uuid in self._withdrawals}
+            idle = {
+                u: gib for u, gib in usable.items() if u not in withdrawn and not idle_is_needed
+            }
+            shares = [share for share in unsettled if share.group.model == model]
+            needs = [packing.Need(share.gib, open_groups.get(share.group)) for share in shares]
+            chosen = packing.pack(needs, withdrawn, ready, idle, choose)
             for share, uuid in zip(shares, chosen, strict=True):
-                later = Stage.WITHDRAWING if uuid else Stage.WAITING
-                stage = Stage.READY if uuid in ready else later
+                not_ready = Stage.WITHDRAWING if uuid else Stage.WAITING
+                stage = Stage.READY if uuid in ready else not_ready
                 self.shares[share.key] = replace(share, stage=stage, gpu_uuid=uuid)
-        self._passed_over = {share.key for share in homeless}
+        self._planned = set(self.shares)
         self._withdraw_and_return(gpus, servers_know, now)
+
+    def _without_a_place(self, ready: Collection[str], room: dict[str, int]) -> list[Share]:
+        """The shares that need a GPU. One that can start keeps its own, and is taken off `room`."""
+        unsettled = []
+        for share in self.shares.values():
+            uuid = share.gpu_uuid or ""
+            if share.stage is Stage.READY and uuid in ready and room[uuid] >= share.gib:
+                room[uuid] -= share.gib
+            elif share.stage is not Stage.SERVED:
+                unsettled.append(share)
+        return unsettled
 
     def _review_withdrawals(self, gpus: Mapping[str, PoolGpu]) -> None:
         """Ends those that a whole job has overtaken, or that the servers know by another ID."""
@@ -183,7 +191,7 @@ class Shares:
         kept = {u: each for u, each in self._withdrawals.items() if free.get(u) == each.offer}
         # A GPU with a served share has been withdrawn since before that share started.
         serving = (uuid for uuid in self._served.values() if uuid in free)
-        self._withdrawals = kept | {uuid: _Withdrawal(free[uuid], -inf) for uuid in serving}
+        self._withdrawals = kept | {uuid: _Withdrawal(free[uuid], LONG_AGO) for uuid in serving}
 
     def _withdraw_and_return(
         self, gpus: Mapping[str, PoolGpu], servers_know: ServersKnow, now: float
@@ -199,6 +207,15 @@ class Shares:
         for uuid, gpu in gpus.items():
             if uuid in needed and not gpu.held:
                 self._withdrawals.setdefault(uuid, _Withdrawal(gpu.offer, now))
+
+
+def fault_of_all(gpus: Mapping[str, PoolGpu], model: str) -> tuple[Reason, ...]:
+    """If no GPU of this model is in service, the reasons of one of them."""
+    every = [gpu.reasons for gpu in gpus.values() if gpu.model == model]
+    if not every:
+        return (reasons.NO_SUCH_GPU,)
+    passing = (all(r.handling.on_reserve is OnReserve.SERVE for r in each) for each in every)
+    return () if any(passing) else every[0]
 
 
 def rooms(gpus: Mapping[str, PoolGpu], shares: Iterable[Share]) -> dict[str, int]:

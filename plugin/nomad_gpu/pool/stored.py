@@ -4,7 +4,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct, field
 
-from nomad_gpu.pool.ids import is_slot
+from nomad_gpu.pool.ids import is_slot, share_id, share_number
 from nomad_gpu.pool.listings import MOST_GIB, Listing
 
 
@@ -45,6 +45,11 @@ class StoredShareGroup(Struct, frozen=True):
     spare: bool = False
     gpu_uuid: str | None = None
     unserved: tuple[str, ...] = ()  # the IDs of tasks that Reserve has yet to respond to
+
+    def __post_init__(self) -> None:
+        number = self.key.number
+        if any(share_number(each) != number for each in (share_id(number, 0), *self.unserved)):
+            raise ValueError("a share group has an ID that cannot be its own")
 
 
 class ServedShare(Struct, frozen=True):

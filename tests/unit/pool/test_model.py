@@ -270,7 +270,7 @@ class Cluster:
         if isinstance(result, str):
             allocation.uuids, allocation.call = [result] * len(allocation.ids), None
             self.on_disk = self.rig.snapshot.stored
-        elif result.limit == 0 and allocation.stopping:
+        elif result.limit == 0:
             self.allocations.remove(allocation)
 
     @step()

@@ -13,7 +13,7 @@ from nomad_gpu.node.services import grants
 from nomad_gpu.pool.attributes import share_attributes
 from nomad_gpu.pool.holds import Task
 from nomad_gpu.pool.packing import Need, pack
-from nomad_gpu.pool.stored import StoredLedger, StoredShares
+from nomad_gpu.pool.stored import GroupKey, StoredLedger, StoredShareGroup, StoredShares
 from tests.support.state_rig import A_IN_MIG, A, StateRig, hold
 
 GPUS = [
@@ -118,15 +118,20 @@ def test_the_first_share_waits_for_the_servers_and_later_ones_do_not():
     assert node.snapshot.pool.held_ids <= grants.located(node.snapshot).keys()
 
 
-def test_a_gpu_is_whole_15_s_after_its_last_share_and_backs_the_spare_15_s_later():
+def test_a_gpu_is_whole_15_s_after_its_last_share_and_a_retry_always_finds_room():
     node = Node(GPUS[0])
     node.start_share("first", 3)
     assert node.room == {FIRST: 5}
-    node.end("first")
-    assert (node.wait(14).room, node.codes) == ({}, {FIRST: ["by-the-gib"]})
-    assert (node.wait(1).room, node.codes) == ({}, {})
-    assert node.wait(15).room == {None: 8}
+    assert node.end("first").room == {None: 8}
+    assert (node.wait(14).room, node.codes) == ({None: 8}, {FIRST: ["by-the-gib"]})
+    assert (node.wait(1).room, node.codes) == ({None: 8}, {})
     assert len(node.share_groups) == 1
+
+
+def test_a_gpu_that_a_whole_job_has_left_is_kept_for_the_next_one_for_15_s():
+    node = Node(GPUS[0])
+    assert node.place("whole", [FIRST]).wait(60).end("whole").wait(14).room == {}
+    assert node.wait(1).room == {None: 8}
 
 
 def test_a_share_that_comes_just_after_the_last_one_starts_at_once():
@@ -151,7 +156,7 @@ def test_a_whole_job_wins_the_gpu_and_the_share_takes_another(placement):
 
 
 @pytest.mark.parametrize(
-    ("task", "limit"), [({}, inf), ({"always_rescheduled": True}, 15), ({"stopped": True}, 0)]
+    ("task", "limit"), [({}, inf), ({"always_rescheduled": True}, 15), ({"stopped": True}, 60)]
 )
 def test_a_share_that_loses_the_last_gpu_waits_unless_a_refusal_costs_nothing(task, limit):
     node = Node(GPUS[0])
@@ -173,6 +178,77 @@ def test_a_call_ends_when_its_own_allocation_is_stopped_and_not_its_successor():
     node.change("old", stopped=True).place_share("new", 3, group, ids=ids)
     assert old_call.share_delay(node.snapshot).limit == 0
     assert Call(ids).share_delay(node.snapshot).limit == inf
+
+
+def test_a_task_that_is_put_back_on_the_ids_that_it_waited_on_is_moved_by_a_second_stop():
+    node = Node(GPUS[0])
+    group, ids = node.spare, node.place_share("first", 3)
+    node.place("whole", [FIRST]).wait(60)
+    assert not node.share_groups[group].ids[ids[0]].reasons
+    node.end("first").wait(1).place_share("second", 3, group, ids=ids)
+    for _ in range(3):
+        each = node.wait(15).share_groups[group].ids[ids[0]]
+        assert (each.waiting, each.reasons[0].code) == (True, "not-offered")
+
+
+def test_a_service_waits_for_a_task_that_is_being_stopped():
+    node = Node(GPUS[0])
+    node.start_share("old", 8)
+    group, ids = node.group_of(FIRST), [each.id for each in node.holds]
+    node.change("old", stopped=True, gpus=(FIRST,))
+    node.place_share("new", 8, group, ids=ids, always_rescheduled=True)
+    assert node.delay(ids) == ("waiting-for-gpu", 60)
+    assert node.end("old").reserve_share(*ids) == FIRST
+
+
+def test_no_share_starts_on_the_ids_and_gpu_of_one_that_still_runs():
+    node = Node(GPUS[0])
+    node.start_share("old", 2)
+    group, ids = node.group_of(FIRST), [each.id for each in node.holds]
+    node.place_share("new", 2, group, ids=ids)
+    assert node.delay(ids) == ("waiting-for-gpu", inf)  # its grant would revoke the other's
+    assert node.end("old").reserve_share(*ids) == FIRST
+
+
+def test_room_that_a_response_has_given_away_is_not_given_again_before_nomad_records_it():
+    node = Node(GPUS[0])
+    group, ids = node.spare, node.place_share("old", 8)
+    assert node.wait(15).reserve_share(*ids) == FIRST
+    node.change("old", stopped=True).place_share("new", 8, group, ids=ids)
+    assert node.delay(ids) == ("two-callers", 60)
+
+
+def test_a_poststop_task_and_the_next_holder_of_its_ids_do_not_wait_for_each_other():
+    node = Node(GPUS[0])
+    group, ids = node.spare, node.place_share("poststop", 8)
+    node.wait(15).change("poststop", stopped=True).place_share("new", 8, group, ids=ids)
+    assert node.reserve_share(*ids) == FIRST
+    node.record("poststop", FIRST)
+    assert node.delay(ids) == ("waiting-for-gpu", inf)
+    assert node.end("poststop").reserve_share(*ids) == FIRST
+
+
+def test_a_share_does_not_wait_for_ever_on_a_node_whose_gpus_have_all_failed():
+    node = Node(GPUS[0])
+    group, ids = node.spare, node.place_share("share", 3)
+    assert node.xid(GPUS[0], 79).delay(ids) == ("xid", 60)
+    assert node.share_groups[group].ids[ids[0]].reasons[0].code == "xid"
+    assert node.restart(replicas=2).wait(15).wait(15).delay(ids) == ("no-such-gpu", 60)
+
+
+def test_a_waiting_whole_job_in_a_slot_gets_the_next_idle_gpu():
+    node = Node(*GPUS[:2], placement="best-linked")
+    node.start_share("running", 8)
+    share = node.place_share("waiting", 8)
+    node.place("early", ["slot-1"]).reserve("slot-1")
+    node.place("late", ["slot-0"]).end("early")
+    assert (node.reserve("slot-0"), node.delay(share)[0]) == ([SECOND], "waiting-for-gpu")
+
+
+@pytest.mark.parametrize(("number", "unserved"), [(-1, ()), (10_000, ()), (0, (FIRST,))])
+def test_a_stored_group_with_ids_that_are_not_a_shares_is_refused(number, unserved):
+    with pytest.raises(ValueError, match="cannot be its own"):
+        StoredShareGroup(GroupKey("Model", number), 8, unserved=unserved)
 
 
 @pytest.mark.parametrize(("gpus", "limit"), [(1, 60), (2, inf)])
@@ -244,8 +320,10 @@ def test_shares_pack_whichever_group_the_servers_pick():
 def test_no_share_takes_the_room_that_another_was_placed_on():
     needs = [Need(1, "roomy"), Need(2, "tight"), Need(3, "roomy")]
     room = {"tight": 2, "roomy": 4}
-    assert pack(needs, room, room, {}, min) == ["roomy", "tight", "roomy"]
-    assert pack(needs[:1], room, room, {}, min) == ["tight"]
+    assert pack(needs, room, room, {"idle": 8}, min) == ["roomy", "tight", "roomy"]
+    assert pack(needs[:1], room, room, {"idle": 8}, min) == ["tight"]
+    assert pack(needs[:1], room, room, {}, min) == ["roomy"]  # the next may be on its way
+    assert pack([Need(2, "tight"), Need(4, "roomy")], room, ["roomy"], {}, min) == [*room]
 
 
 def test_each_model_has_its_own_spare_and_gpus():
@@ -316,9 +394,9 @@ def test_with_holders_unknown_no_share_starts_and_its_gpu_stays_withdrawn():
     node.start_share("running", 3)
     placed = node.place_share("placed", 8)
     holds, node.holds = node.holds, None
-    assert (node.wait(60).room, node.codes) == ({}, {FIRST: ["by-the-gib"]})
-    assert (node.delay(placed)[1], node.blocked(FIRST)) == (60, ["waiting-for-gpu"])
-    assert node.restart().blocked(FIRST) == ["waiting-for-gpu"]
+    assert (node.wait(60).room, node.codes) == ({}, {FIRST: ["shares-unknown"]})
+    assert (node.delay(placed)[1], node.blocked(FIRST)) == (60, ["shares-unknown"])
+    assert node.restart().blocked(FIRST) == ["shares-unknown"]
     node.holds = holds
     assert node.wait(0).wait(15).reserve_share(*placed) == SECOND
 
