@@ -8,8 +8,9 @@ from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 SOURCE = DataSourceRef(type_val="prometheus", uid="${source}")
 DEVICE = "on (instance, uuid)"
 JOB = "by (namespace, job_id)"
-# A GPU that is shared counts for each holder in equal parts.
-HELD = f"(nomad_gpu_held / {DEVICE} group_left count by (instance, uuid) (nomad_gpu_held))"
+# Where a holder's part of the GPU's memory is unknown, the device's holders have equal parts.
+EQUAL_PARTS = f"nomad_gpu_held / {DEVICE} group_left count by (instance, uuid) (nomad_gpu_held)"
+HELD = f"(nomad_gpu_held_ratio or {EQUAL_PARTS})"
 BUSY = "nomad_gpu_utilization_ratio"
 
 

@@ -173,10 +173,19 @@ def test_every_query_of_the_dashboard_has_an_answer(node, repository, cleanup, t
     assert counts == [5, 1, 3, 1]
     assert answers[idle] == {"chat": 1}
     assert answers["timeseries", "Memory by job"] == {"chat": 2**29}
-    # Three devices are held, and each counts once for every full minute that the query covers.
+    # What is held counts once for every full minute that the query covers.
+    held_mib = 1024 + sum(
+        device.memory_bytes / 2**20
+        for device in jobs.plugin_status(node.agent).devices
+        if device.holders and device.uuid != device.gpu_uuid
+    )
     most_minutes = 2 + int(time.time() - started) // 60
-    gpu_hours = answers["bargauge", "GPU-hours by namespace"][None]
-    assert gpu_hours in [pytest.approx(3 * minutes / 60) for minutes in range(1, most_minutes + 1)]
+    hours = [minutes / 60 for minutes in range(1, most_minutes + 1)]
+    gpu_hours = "bargauge", "GPU-hours by namespace"
+    assert answers[gpu_hours][None] in [pytest.approx(held_mib / 40960 * each) for each in hours]
+    # Without their parts of the memory, each of the three devices counts as one.
+    without_parts = answer(queries[gpu_hours].replace("held_ratio", "unknown"))[None]
+    assert without_parts in [pytest.approx(3 * each) for each in (*hours, hours[-1] + 1 / 60)]
 
 
 def test_the_dashboard_is_what_its_script_makes(repository):

@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 from nomad_gpu.node.feed import Feed
 from nomad_gpu.node.log_once import LogOnce
 from nomad_gpu.node.services import metrics
-from nomad_gpu.node.status import Status, status_of
+from nomad_gpu.node.status import status_of
 
 _RETRY_SECONDS = 5.0
 _MOST_CLIENTS = 16
@@ -30,12 +30,13 @@ class _NodeCollector(Collector):
         self._loop = asyncio.get_running_loop()
 
     def collect(self) -> Iterable[Metric]:
-        return metrics.families(
-            asyncio.run_coroutine_threadsafe(self._status(), self._loop).result()
-        )
+        return asyncio.run_coroutine_threadsafe(self._families(), self._loop).result()
 
-    async def _status(self) -> Status:
-        return status_of(self._feed.snapshot, self._feed.measurements, self._feed.now())
+    async def _families(self) -> Iterable[Metric]:
+        """Only the snapshot is read on the loop. The scrape's thread runs the generator."""
+        snapshot = self._feed.snapshot
+        status = status_of(snapshot, self._feed.measurements, self._feed.now())
+        return metrics.families(status, snapshot.pool.holds or ())
 
 
 class _Server(socketserver.ThreadingTCPServer):

@@ -1,30 +1,34 @@
 """A `Status` as Prometheus metrics, in base units. What is unknown is absent."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from nomad_gpu import settings
 from nomad_gpu.gpu.measures import MEASURES
-from nomad_gpu.gpu.model import GIB
+from nomad_gpu.gpu.model import GIB, Gpu
 from nomad_gpu.health import reasons, xids
 from nomad_gpu.health.conditions import SLOWDOWNS
 from nomad_gpu.node.status import DeviceStatus, Status
-from nomad_gpu.pool.holds import Holder
-from nomad_gpu.pool.ids import is_slot
+from nomad_gpu.pool.holds import Hold, Holder
+from nomad_gpu.pool.ids import is_slot, uuid_of
+from nomad_gpu.pool.listings import Kind
 from nomad_gpu.tasks.cgroups import memory_by_allocation
 
 _DEVICE = ["uuid", "gpu_uuid", "model"]
 _HOLDER = ["alloc_id", "namespace", "job_id", "task_group"]
 
 
-def families(status: Status) -> Iterator[Metric]:
+def families(status: Status, holds: Iterable[Hold] = ()) -> Iterator[Metric]:
+    """`holds` are under their stable IDs."""
     yield from _plugin(status)
     yield from _health(status)
     yield _slots(status.devices)
     yield from _xids(status)
     yield from _health_readings(status.devices)
     yield from _holders(status)
+    yield _parts_held(status, holds)
     yield from _memory(status.devices)
     yield from _readings(status.devices)
     memory = _gauge("allocation_memory_bytes", "Memory that an allocation holds.", "alloc_id")
@@ -122,6 +126,37 @@ def _holders(status: Status) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "nomad_gpu_holders_known", "1 if holders can be read.", not status.holders_unknown
     )
+
+
+def _parts_held(status: Status, holds: Iterable[Hold]) -> Metric:
+    ratio = _gauge("held_ratio", "The part of the whole GPU's memory that it holds.", *_HOLDER)
+    gpus = {gpu.uuid: gpu for gpu in status.inventory.gpus}
+    devices = {device.uuid: device for device in status.devices if device.gpu_uuid in gpus}
+    parts = defaultdict[tuple[str, Holder], float](float)
+    for hold in holds:
+        device = devices.get(uuid_of(hold.id))
+        if device and (part := _part_of_id(hold.kind, device, gpus[device.gpu_uuid])):
+            parts[device.uuid, hold.holder] += part
+    for (uuid, holder), part in parts.items():
+        ratio.add_metric(_labels(devices[uuid], holder), part)
+    return ratio
+
+
+def _part_of_id(kind: Kind, device: DeviceStatus, gpu: Gpu) -> float | None:
+    """The part of the GPU's memory that one device ID stands for."""
+    if kind is Kind.MEMORY:
+        return gpu.memory_bytes and GIB / gpu.memory_bytes
+    part = 1.0 if device.uuid == gpu.uuid else _part_of_mig_device(gpu, device.uuid)
+    return part / len(device.ids) if part and kind is Kind.REPLICAS else part
+
+
+def _part_of_mig_device(gpu: Gpu, uuid: str) -> float | None:
+    """The compute instances of one GPU instance each report all of its memory."""
+    own = next((each for each in gpu.mig_devices if each.uuid == uuid), None)
+    if not (own and own.memory_bytes and gpu.memory_bytes) or own.gpu_instance is None:
+        return None
+    sharing = sum(each.gpu_instance == own.gpu_instance for each in gpu.mig_devices)
+    return own.memory_bytes / sharing / gpu.memory_bytes
 
 
 def _memory(devices: tuple[DeviceStatus, ...]) -> Iterator[Metric]:
