@@ -1,6 +1,9 @@
 """What `status` and `why` say of waiting jobs, on made-up nodes under a real scheduler."""
 
+import json
+import re
 import socket
+from datetime import datetime
 
 import pytest
 
@@ -107,11 +110,60 @@ def test_a_job_is_found_as_status_prints_it_and_while_it_is_queued(new_server):
     for job_id, gpus, count in (("four", 4, 1), ("a/b", 1, 2)):
         job = made.job(job_id, group(task(block(count=gpus)), Count=count), Namespace="nlp")
         server.api("jobs", "POST", {"Job": job})
-    assert waiting(server) == [("a/b", 2), ("four", 1)]
+    assert waiting(server) == [("four", 1), ("a/b", 2)]
     assert why(server, "nlp/four")[0] == "too-many"
     assert why(server, "nlp/a/b")[0] == why(server, "a/b", "nlp")[0] == "queued"
     with pytest.raises(NotFoundError, match='"five" in namespace "nlp"'):
         why(server, "nlp/five")
+
+
+def test_status_says_who_holds_and_who_has_waited_longest(new_server):
+    server = new_server()
+    gpus = device_group("A100", 3), device_group("A100 0", 39, kind="gpu-memory")
+    server.register(made.node("only", *gpus))
+    server.api("namespace/nlp", "POST", {"Name": "nlp"})
+    server.run(made.job("sweep", group(task(block()), Count=5), Priority=30))
+    share = task(block("nvidia/gpu-memory", 30))
+    server.run(made.job("chat", group(share, Count=2), Namespace="nlp", Priority=70))
+    server.run(made.job("big", group(task(block(count=2)), Count=2)))
+
+    def status(*flags):
+        return cli("status", *flags, sandbox=server.sandbox, env={"NOMAD_ADDR": server.address})
+
+    before = server.inside(reports.cluster_report, server.client, with_stats=False).waiting
+    # This replaces its blocked evaluation, as any change to a node that it runs on does.
+    server.finish(server.api("job/sweep/evaluate", "POST", {"JobID": "sweep"})["EvalID"])
+    report = json.loads(status("--by", "namespace", "--verbose", "--json").stdout)
+    waits = [(each["job_id"], each["priority"]) for each in report["waiting"]]
+    assert waits == [("sweep", 30), ("chat", 70), ("big", 50)]
+    assert datetime.fromisoformat(report["waiting"][0]["since"]) == before[0].since
+    nothing = {"gpus": 0, "mig_devices": 0, "replicas": 0, "gib": 0}
+    assert report["namespaces"] == [
+        nothing
+        | {"namespace": "default", "gpus": 3, "waiting_allocations": 4}
+        | {"waiting_for": {"nvidia/gpu": 6}, "waiting_since": report["waiting"][0]["since"]},
+        nothing
+        | {"namespace": "nlp", "gib": 30, "waiting_allocations": 1}
+        | {
+            "waiting_for": {"nvidia/gpu-memory": 30},
+            "waiting_since": report["waiting"][1]["since"],
+        },
+    ]
+    placed = {each["ID"]: each["CreateTime"] / 1e9 for each in server.live("sweep")}
+    for (holder,) in (gpu["holders"] for gpu in report["gpus"][:3]):
+        since = datetime.fromisoformat(holder["since"]).timestamp()
+        assert since == pytest.approx(placed[holder["alloc_id"]], abs=0.001)
+
+    text = status("--by", "namespace", "--verbose").stdout
+    assert re.search(r"^nlp +0 +0 +0 +30 +\d+[sm] +30 x nvidia/gpu-memory$", text, re.MULTILINE)
+    assert re.search(r"^default/sweep +main +\d+[sm] +30 +2 +1 x nvidia/gpu$", text, re.MULTILINE)
+    assert re.search(r"nlp/chat \(\w{8}, \d+[sm]\)", text)
+
+    # Once it has had all that it asked for, its next wait is a new one.
+    for count in (3, 4):
+        scale = {"Target": {"Group": "main"}, "Count": count}
+        server.finish(server.api("job/sweep/scale", "POST", scale)["EvalID"])
+    assert waiting(server) == [("chat", 1), ("big", 2), ("sweep", 1)]
 
 
 def test_every_waiting_job_is_listed_when_nomad_has_few_connections_left(new_server, cleanup):
@@ -134,7 +186,7 @@ def test_no_name_or_value_hides_a_job(new_server):
         server.run(made.job(name, group(task(block(count=2)))))
     hcl = jobs.shell_job("true", 'device "nvidia/gpu" { count = 2 }').replace("dc1", "east")
     jobs.wait_until_blocked(server, deep := jobs.submit_deep(server, hcl))
-    assert waiting(server) == [(name, 1) for name in sorted([*names, deep])]
+    assert waiting(server) == [(name, 1) for name in (*names, deep)]
     assert {why(server, f"default/{name}")[0] for name in (*names, deep)} == {"too-many"}
     with pytest.raises(NotFoundError):
         why(server, "default/plan")

@@ -121,6 +121,7 @@ class Job(Record):
     id: str = field(name="ID")
     namespace: str = "default"
     type: str = "service"
+    priority: int = 50
     version: int | None = None
     status: str | None = None
     stop: bool | None = None

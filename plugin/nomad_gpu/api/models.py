@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import UTC, datetime
 
 from msgspec import Struct, field
 
@@ -13,6 +13,11 @@ from nomad_gpu.health import reasons
 GroupKey = tuple[str, str, str]  # vendor, type and name
 # The client statuses in which an allocation has its devices, even if the servers want it stopped.
 LIVE_STATUSES = ("pending", "running", "unknown")
+
+
+def moment(unix_nanoseconds: int) -> datetime:
+    """One of Nomad's times, to the microsecond."""
+    return datetime.fromtimestamp(unix_nanoseconds / 1e9, UTC)
 
 
 class DeviceAttribute(Record):
@@ -215,7 +220,8 @@ class Allocation(Record):
     client_status: str = "running"
     desired_status: str = "run"
     desired_transition: _Transition = field(default_factory=_Transition)
-    modify_time: int = 0  # in Unix nanoseconds
+    create_time: int = 0  # in Unix nanoseconds, as is the next
+    modify_time: int = 0
     allocated_resources: AllocatedResources | None = None
     task_states: dict[str, TaskState] | None = None
 
@@ -247,7 +253,9 @@ class Evaluation(Record):
     namespace: str = "default"
     status: str = ""
     triggered_by: str = ""
+    create_index: int = 0
     modify_index: int = 0
+    create_time: int = 0  # in Unix nanoseconds
     failures: dict[str, PlacementFailure] | None = field(name="FailedTGAllocs", default=None)
 
     @property
@@ -258,6 +266,10 @@ class Evaluation(Record):
         `IsBatchQueue` in nomad/structs/eval.go.
         """
         return self.status == "pending" and self.triggered_by == "job-register"
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.status == "blocked" or self.is_queued
 
 
 class _ServerTags(Struct):

@@ -115,7 +115,7 @@ class NomadClient:
             listed = self._list(
                 "evaluations", list[Evaluation], _READ_JOBS, ITEMS_PER_PAGE, **query
             )
-            yield from (each for each in listed if each.status == "blocked" or each.is_queued)
+            yield from (each for each in listed if each.is_waiting)
 
     def evaluation(self, namespace: str, eval_id: str) -> Evaluation | None:
         """None if Nomad has forgotten it."""

@@ -1,8 +1,9 @@
 """Reads from Nomad what `status` and `why` need, and applies their rules to it."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 from nomad_gpu.api.jobs import Job
@@ -12,20 +13,21 @@ from nomad_gpu.cluster import status
 from nomad_gpu.cluster.scheduler.needs import needs_of
 from nomad_gpu.cluster.scheduler.node_constraints import needs_whole_node
 from nomad_gpu.cluster.scheduler.room import DeviceId, JobKey, Room, Use, uses_by_node
-from nomad_gpu.cluster.status import ClusterGpu, StatsById, WaitingGroup
+from nomad_gpu.cluster.status import ClusterGpu, StatsById
+from nomad_gpu.cluster.waiting import WaitingGroup, gpu_requests, oldest_first, unplaced
 from nomad_gpu.cluster.why import explain, steps
 from nomad_gpu.cluster.why.explain import Explanation
 from nomad_gpu.cluster.why.names import name_some
 from nomad_gpu.errors import NotFoundError
 from nomad_gpu.text import printable
 
-_MAX_WAITING_JOBS = 500  # each takes two requests
+_MAX_WAITING_JOBS = 500  # each takes three requests
 _WITH_NAMESPACE = re.compile(r"([a-zA-Z0-9-]{1,128})/(.+)", re.DOTALL)
 
 
 class ClusterReport(NamedTuple):
     gpus: list[ClusterGpu]
-    waiting: list[WaitingGroup]
+    waiting: list[WaitingGroup]  # oldest first
     warnings: list[str]
 
 
@@ -169,28 +171,33 @@ def _waiting_groups(
     nomad: NomadClient, allocations: Iterable[Allocation]
 ) -> tuple[list[WaitingGroup], int]:
     """The task groups that wait and ask for GPUs, and how many waiting jobs were left unread."""
-    evaluations = list(nomad.waiting_evaluations())
-    waiting = {(each.namespace, each.job_id) for each in evaluations}
-    in_queue = {(each.namespace, each.job_id) for each in evaluations if each.is_queued}
+    by_job = defaultdict[JobKey, list[Evaluation]](list)
+    for evaluation in sorted(nomad.waiting_evaluations(), key=lambda each: each.create_time):
+        by_job[evaluation.namespace, evaluation.job_id].append(evaluation)
     placed = Counter((each.job_key, each.task_group) for each in allocations)
+
+    def groups_of(job: Job) -> list[WaitingGroup]:
+        groups = job.task_groups or ()
+        if job.stop or not any(map(gpu_requests, groups)):
+            return []
+        if any(evaluation.is_queued for evaluation in by_job[job.key]):
+            # The job's summary counts only what the scheduler has tried to place.
+            queued = {each.name: max(each.count - placed[job.key, each.name], 0) for each in groups}
+        else:
+            queued = nomad.queued(job)
+        return list(unplaced(job, queued, [*by_job[job.key], *nomad.evaluations(job)]))
 
     def read(key: JobKey) -> list[WaitingGroup] | None:
         try:
-            if not (job := nomad.job(*key)) or job.stop:
-                return []
-            if key not in in_queue:
-                return list(status.waiting_groups(job, nomad.queued(job)))
+            return groups_of(job) if (job := nomad.job(*key)) else []
         except RefusedError as error:
             return [] if error.status == 404 else None  # it may have been purged meanwhile
         except UnreadableError:
             return None
-        # The job's summary counts only what the scheduler has tried to place.
-        queued = {g.name: max(g.count - placed[key, g.name], 0) for g in job.task_groups or ()}
-        return list(status.waiting_groups(job, queued))
 
-    by_job = in_parallel(read, sorted(waiting)[:_MAX_WAITING_JOBS])
-    were_read = [groups for groups in by_job.values() if groups is not None]
-    return [group for groups in were_read for group in groups], len(waiting) - len(were_read)
+    answers = in_parallel(read, list(by_job)[:_MAX_WAITING_JOBS]).values()
+    were_read = [groups for groups in answers if groups is not None]
+    return oldest_first(chain.from_iterable(were_read)), len(by_job) - len(were_read)
 
 
 def _waiting_child(nomad: NomadClient, job: Job, waiting: Collection[Evaluation]) -> Job | None:

@@ -2,12 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
-from nomad_gpu.api.jobs import Job
 from nomad_gpu.api.models import (
     Allocation,
     DeviceInstance,
@@ -15,6 +15,7 @@ from nomad_gpu.api.models import (
     GroupKey,
     NodeDeviceGroup,
     NomadNode,
+    moment,
 )
 from nomad_gpu.gpu.measures import MEASURES
 from nomad_gpu.nomad.stat_names import GIB_STAT, HELD_STAT
@@ -25,10 +26,17 @@ from nomad_gpu.pool.listings import MEMORY_TYPE
 
 # A GPU is "out" if it is unhealthy, or if its node keeps new work away from it.
 GpuState = Literal["free", "held", "out"]
-# The key is a node's ID and a device group. The value has the holders of each held device ID,
-# which are none if the token cannot read them.
-ClusterHolders = dict[tuple[str, GroupKey], dict[str, list[Holder]]]
+# The key is a node's ID and a device group. The value has the allocations that hold each held
+# device ID, which are none if the token cannot read them.
+ClusterHolders = dict[tuple[str, GroupKey], dict[str, list[Allocation]]]
 StatsById = Mapping[str, Mapping[str, DeviceStat]]
+
+
+class GpuHolder(Holder, frozen=True):
+    """An allocation, with what it holds of one GPU."""
+
+    since: datetime  # when Nomad placed it
+    ids_held: int
 
 
 class ClusterGpu(Struct, frozen=True):
@@ -44,7 +52,7 @@ class ClusterGpu(Struct, frozen=True):
     state: GpuState
     reason: str | None  # why its state is "out"
     codes: list[str]
-    holders: list[Holder]
+    holders: list[GpuHolder]
     id_count: int = field(name="ids")  # over 1 with replicas, or if it is offered by the GiB
     ids_held: int
     utilization_percent: int | None = None
@@ -75,23 +83,12 @@ class ClusterCounts(Struct, frozen=True):
     nodes: dict[str, StateCounts]  # by the names that `node_names` gives
 
 
-class WaitingGroup(Struct, frozen=True):
-    """A task group that asks for GPUs, and has allocations that Nomad could not place."""
-
-    namespace: str
-    job_id: str
-    task_group: str
-    allocations: int
-    wants: list[str]  # its `device` blocks, such as "2 x nvidia/gpu"
-
-
 def holders(allocations: Iterable[Allocation]) -> ClusterHolders:
     """Which of these allocations holds each device ID."""
     by_group: ClusterHolders = defaultdict(dict)
     for allocation in allocations:
-        holder = holder_of(allocation)
         for _, group, device_id in allocation.devices:
-            by_group[allocation.node_id, group].setdefault(device_id, []).append(holder)
+            by_group[allocation.node_id, group].setdefault(device_id, []).append(allocation)
     return dict(by_group)
 
 
@@ -162,18 +159,6 @@ def counts(gpus: Collection[ClusterGpu]) -> ClusterCounts:
     )
 
 
-def waiting_groups(job: Job, queued: Mapping[str, int]) -> Iterator[WaitingGroup]:
-    """The job's task groups that wait and ask for a GPU, even if they wait for something else."""
-    for group in job.task_groups or ():
-        wants = [
-            str(request)
-            for request in group.requests
-            if "gpu" in request.name.lower() or VENDOR in request.name.lower()
-        ]
-        if queued.get(group.name) and wants:
-            yield WaitingGroup(job.namespace, job.id, group.name, queued[group.name], wants)
-
-
 def _count(gpus: Iterable[ClusterGpu]) -> StateCounts:
     states = Counter(gpu.state for gpu in gpus)
     return StateCounts(states["free"], states["held"], states["out"])
@@ -188,16 +173,24 @@ def _count_by(
     return {name: _count(by_key[name]) for name in sorted(by_key)}
 
 
+def _gpu_holders(allocations: Collection[Allocation]) -> list[GpuHolder]:
+    """`allocations` has each one once for each device ID that it holds."""
+    ids_held = Counter(allocation.id for allocation in allocations)
+    return sorted(
+        GpuHolder(*astuple(holder_of(each)), moment(each.create_time), ids_held[each.id])
+        for each in {allocation.id: allocation for allocation in allocations}.values()
+    )
+
+
 def _gpu(
     node: NomadNode,
     group: NodeDeviceGroup,
     instances: list[DeviceInstance],
-    holders_by_id: Mapping[str, list[Holder]],
+    holders_by_id: Mapping[str, list[Allocation]],
 ) -> ClusterGpu:
     """Merges the device IDs of one GPU. It is unhealthy if any of them is."""
     worst = next((instance for instance in instances if not instance.healthy), instances[0])
     held_ids = [instance.id for instance in instances if instance.id in holders_by_id]
-    gpu_holders = sorted({holder for held_id in held_ids for holder in holders_by_id[held_id]})
     reason = None if worst.healthy else worst.health_description or "it is unhealthy"
     if held_ids and worst.is_changing:  # it is at work, and only takes no more
         reason = None
@@ -216,7 +209,7 @@ def _gpu(
         state="out" if reason else "held" if held_ids else "free",
         reason=reason,
         codes=worst.codes,
-        holders=gpu_holders,
+        holders=_gpu_holders([each for held_id in held_ids for each in holders_by_id[held_id]]),
         id_count=len(instances),
         ids_held=len(held_ids),
     )
