@@ -1,16 +1,19 @@
 """Nodes, allocations, evaluations and stats, as Nomad's API gives them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from nomad_gpu.api.jobs import Lifecycle, Network, Port
 from nomad_gpu.api.record import Record
 from nomad_gpu.health import reasons
+from nomad_gpu.pool.ids import is_share, is_slot, uuid_in_description, uuid_of
 
 GroupKey = tuple[str, str, str]  # vendor, type and name
+DeviceId = tuple[GroupKey, str]
 # The client statuses in which an allocation has its devices, even if the servers want it stopped.
 LIVE_STATUSES = ("pending", "running", "unknown")
 
@@ -53,17 +56,40 @@ class DeviceInstance(Record):
 
     @property
     def codes(self) -> list[str]:
-        """The reason codes with which nomad-gpu ends an unhealthy device's description.
+        """The reason codes with which nomad-gpu ends a device's description.
 
         Other plugins give none.
         """
         suffix = re.search(r" \[([a-z0-9,-]+)\]\Z", self.health_description)
-        return suffix[1].split(",") if suffix and not self.healthy else []
+        return suffix[1].split(",") if suffix else []
+
+    @property
+    def uuid(self) -> str | None:
+        """Of its GPU or MIG device. None for a healthy slot, and for a share that has no GPU."""
+        if is_slot(self.id) or is_share(self.id):
+            return uuid_in_description(self.health_description)
+        return uuid_of(self.id)
+
+    @property
+    def serves_shares(self) -> bool:
+        """Whether it is a whole GPU that has shares, or is passing to or from them."""
+        return reasons.BY_THE_GIB.code in self.codes
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether its task waits on the node for a GPU."""
+        return reasons.WAITING_FOR_GPU.code in self.codes
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it takes new work, if only as shares."""
+        return self.healthy or self.codes == [reasons.BY_THE_GIB.code]
 
     @property
     def is_changing(self) -> bool:
         """Whether it is unhealthy only because it waits for a new group or ID."""
-        return bool(self.codes) and reasons.CHANGING.issuperset(self.codes)
+        codes = set(self.codes) - {reasons.BY_THE_GIB.code}
+        return bool(codes) and codes <= reasons.CHANGING
 
 
 class NodeDeviceGroup(Record):
@@ -76,6 +102,11 @@ class NodeDeviceGroup(Record):
     @property
     def key(self) -> GroupKey:
         return self.vendor, self.type, self.name
+
+    def attribute(self, name: str) -> str | None:
+        """Its value, as text."""
+        value = (self.attributes or {}).get(name)
+        return None if value is None else str(value)
 
 
 class _Cpu(Record):
@@ -155,6 +186,10 @@ class NomadNode(Record):
     def groups(self) -> list[NodeDeviceGroup]:
         return (self.node_resources and self.node_resources.devices) or []
 
+    def with_groups(self, groups: Iterable[NodeDeviceGroup]) -> "NomadNode":
+        resources = replace(self.node_resources or NodeResources(), devices=list(groups))
+        return replace(self, node_resources=resources)
+
     @property
     def closed(self) -> str | None:
         """The state in which the node gets no new work, such as "draining". None if it does."""
@@ -228,6 +263,12 @@ class Allocation(Record):
     @property
     def job_key(self) -> tuple[str, str]:
         return self.namespace, self.job_id
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether it has not ended, and nobody has asked Nomad to stop it."""
+        is_stopped = self.desired_status != "run" or self.desired_transition.migrate
+        return not is_stopped and self.client_status in LIVE_STATUSES
 
     @property
     def devices(self) -> Iterator[tuple[str, GroupKey, str]]:

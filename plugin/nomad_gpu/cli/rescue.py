@@ -3,6 +3,8 @@
 It stops each such allocation, and Nomad places a new one. It reaches Nomad as the nomad command
 does. The token needs to read nodes, and read-job and alloc-lifecycle in every namespace.
 
+It also moves an allocation that waits on its node for a GPU, if another node surely has room.
+
 A job, group or task opts out with: meta { nomad_gpu_rescue = "false" }
 """
 
@@ -15,7 +17,8 @@ import msgspec
 
 from nomad_gpu.api.nomad import NomadClient
 from nomad_gpu.cli import options
-from nomad_gpu.cluster.rescue import RescueEvent, RescueOptions, Rescuer
+from nomad_gpu.cluster.rescue import RescueOptions, Rescuer
+from nomad_gpu.cluster.rescue_events import RescueEvent
 from nomad_gpu.text import printable
 
 

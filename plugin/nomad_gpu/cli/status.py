@@ -60,6 +60,9 @@ def _sections(
     if any(astuple(counts.by_the_gib)):
         offered = _total("Of those, offered only by the GiB", counts.by_the_gib)
         totals += [offered, '  Ask for them as "nvidia/gpu-memory", whose count is GiB.']
+    if counts.shares.gpus:
+        gpus, held, free = astuple(counts.shares)
+        totals.append(f"Serving shares now: {gpus}, with {held} GiB held and {free} GiB free")
     if any(astuple(counts.mig_devices)):
         totals.append(_total("MIG devices", counts.mig_devices))
     yield "\n".join(totals)
@@ -120,10 +123,16 @@ def _cells(gpu: ClusterGpu) -> tuple[str, ...]:
     )
     if gpu.ids_held and not holders:
         holders = "a job of another namespace"
-    is_shared = gpu.id_count > 1 and gpu.ids_held
+    state = (
+        f"{gpu.state} {gpu.ids_held}/{gpu.id_count}"
+        if gpu.id_count > 1 and gpu.ids_held
+        else gpu.state
+    )
+    if gpu.serves_shares:
+        state += " GiB" if gpu.ids_held else " for shares"
     return (
         gpu.model.removeprefix("NVIDIA "),
-        f"{gpu.state} {gpu.ids_held}/{gpu.id_count}" if is_shared else gpu.state,
+        state,
         "N/A" if gpu.utilization_percent is None else f"{gpu.utilization_percent}%",
         "N/A" if gpu.memory_used_mib is None else f"{gpu.memory_used_mib} MiB",
         "; ".join(filter(None, [holders, gpu.reason])),
@@ -138,7 +147,8 @@ def _waiting_table(groups: list[WaitingGroup]) -> str:
             _age(group.since),
             group.priority,
             group.allocations,
-            ", ".join(group.wants),
+            ", ".join(group.wants)
+            + (f" (placed, and waits on {group.node})" if group.node else ""),
         )
         for group in groups
     ]

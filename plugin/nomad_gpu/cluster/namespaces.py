@@ -40,7 +40,7 @@ def by_namespace(gpus: Iterable[ClusterGpu], waiting: Iterable[WaitingGroup]) ->
 
 def _unit(gpu: ClusterGpu) -> str:
     """What one of its device IDs stands for, as a field of `NamespaceUse`."""
-    if gpu.is_by_the_gib:
+    if gpu.is_by_the_gib or gpu.serves_shares:
         return "gib"
     if gpu.id_count > 1:
         return "replicas"

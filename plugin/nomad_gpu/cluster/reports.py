@@ -7,14 +7,14 @@ from itertools import chain
 from typing import NamedTuple
 
 from nomad_gpu.api.jobs import Job
-from nomad_gpu.api.models import Allocation, Evaluation, NomadNode
+from nomad_gpu.api.models import Allocation, DeviceId, Evaluation, NomadNode
 from nomad_gpu.api.nomad import NomadClient, RefusedError, UnreadableError, in_parallel
-from nomad_gpu.cluster import status
+from nomad_gpu.cluster import shares, status, waiting
 from nomad_gpu.cluster.scheduler.needs import needs_of
 from nomad_gpu.cluster.scheduler.node_constraints import needs_whole_node
-from nomad_gpu.cluster.scheduler.room import DeviceId, JobKey, Room, Use, uses_by_node
+from nomad_gpu.cluster.scheduler.room import JobKey, Room, Use, uses_by_node
 from nomad_gpu.cluster.status import ClusterGpu, StatsById
-from nomad_gpu.cluster.waiting import WaitingGroup, gpu_requests, oldest_first, unplaced
+from nomad_gpu.cluster.waiting import WaitingGroup
 from nomad_gpu.cluster.why import explain, steps
 from nomad_gpu.cluster.why.explain import Explanation
 from nomad_gpu.cluster.why.names import name_some
@@ -52,16 +52,19 @@ def cluster_report(nomad: NomadClient, *, with_stats: bool) -> ClusterReport:
     if not sees_all:
         by_node, warnings = _held_by_stats(nodes, stats)
         for node_id, device_ids in by_node.items():
-            for group, device_id in device_ids:
-                held.setdefault((node_id, group), {}).setdefault(device_id, [])
-    gpus = [gpu for node in nodes for gpu in status.gpus_on(node, held)]
+            held[node_id] = {device_id: [] for device_id in device_ids} | held.get(node_id, {})
+    gpus, on_nodes = list[ClusterGpu](), defaultdict[JobKey, list[tuple[str, Allocation]]](list)
+    for node in nodes:
+        gpus += status.gpus_on(node, held)
+        for allocation in waiting.on_node(node, held.get(node.id, {})):
+            on_nodes[allocation.job_key].append((node.name, allocation))
     gpus.sort(key=lambda gpu: (gpu.node, gpu.node_id))
     if with_stats:
         gpus = [status.with_stats(gpu, stats.get(gpu.node_id, {})) for gpu in gpus]
-    waiting, unread_jobs = _waiting_groups(nomad, allocations)
+    groups, unread_jobs = _waiting_groups(nomad, allocations, on_nodes)
     if unread_jobs:
         warnings.append(f"{unread_jobs} more jobs wait, for GPUs or something else")
-    return ClusterReport(gpus, waiting, warnings)
+    return ClusterReport(gpus, groups, warnings)
 
 
 def job_report(nomad: NomadClient, namespace: str, name: str) -> JobReport:
@@ -69,8 +72,8 @@ def job_report(nomad: NomadClient, namespace: str, name: str) -> JobReport:
 
     For a periodic or parameterized job, the report is about a child that waits, if one does.
     """
-    job, waiting = _find_job(nomad, namespace, name), list(nomad.waiting_evaluations())
-    job = _waiting_child(nomad, job, waiting) or job
+    job, blocked = _find_job(nomad, namespace, name), list(nomad.waiting_evaluations())
+    job = _waiting_child(nomad, job, blocked) or job
     evaluations, queued = nomad.evaluations(job), nomad.queued(job)
     rooms, warnings = _rooms(nomad, job)
     with_canaries = nomad.groups_with_canaries(job) if any(queued.values()) else set()
@@ -87,7 +90,8 @@ def job_report(nomad: NomadClient, namespace: str, name: str) -> JobReport:
     }
     explanations = list(explain.explain_job(job, rooms, progress))
     advice = (step for _, explanation in explanations for step in explanation.steps)
-    rivals = {(evaluation.namespace, evaluation.job_id) for evaluation in waiting} - {job.key}
+    rivals = {(evaluation.namespace, evaluation.job_id) for evaluation in blocked}
+    rivals = rivals.union(*map(_jobs_that_wait_on, rooms.values())) - {job.key}
     if rivals and any(not isinstance(step, steps.JobStep | steps.Evaluate) for step in advice):
         names = name_some(map("/".join, rivals))
         warnings.append(printable(f"other jobs wait too, and may get the room first: {names}"))
@@ -135,6 +139,11 @@ def _rooms(nomad: NomadClient, job: Job) -> tuple[dict[str, Room], list[str]]:
     return {node.id: Room(node, uses.get(node.id, ())) for node in nodes}, warnings
 
 
+def _jobs_that_wait_on(room: Room) -> set[JobKey]:
+    ids = shares.waiting_ids(room.node)
+    return {use.job for use in room.uses if use.job and use.devices & ids and not use.stopping}
+
+
 def _reads_whole_nodes(job: Job) -> bool:
     """Whether it takes a request for each node to judge the job's constraints."""
     for needs in (needs_of(job, group) for group in job.task_groups or () if group.requests):
@@ -168,28 +177,31 @@ def _held_by_stats(
 
 
 def _waiting_groups(
-    nomad: NomadClient, allocations: Iterable[Allocation]
+    nomad: NomadClient,
+    allocations: Iterable[Allocation],
+    on_nodes: Mapping[JobKey, list[tuple[str, Allocation]]],
 ) -> tuple[list[WaitingGroup], int]:
     """The task groups that wait and ask for GPUs, and how many waiting jobs were left unread."""
-    by_job = defaultdict[JobKey, list[Evaluation]](list)
+    by_job: dict[JobKey, list[Evaluation]] = {key: [] for key in on_nodes}
     for evaluation in sorted(nomad.waiting_evaluations(), key=lambda each: each.create_time):
-        by_job[evaluation.namespace, evaluation.job_id].append(evaluation)
+        by_job.setdefault((evaluation.namespace, evaluation.job_id), []).append(evaluation)
     placed = Counter((each.job_key, each.task_group) for each in allocations)
 
-    def groups_of(job: Job) -> list[WaitingGroup]:
+    def unplaced(job: Job) -> list[WaitingGroup]:
         groups = job.task_groups or ()
-        if job.stop or not any(map(gpu_requests, groups)):
+        if job.stop or not (by_job[job.key] and any(map(waiting.gpu_requests, groups))):
             return []
         if any(evaluation.is_queued for evaluation in by_job[job.key]):
             # The job's summary counts only what the scheduler has tried to place.
             queued = {each.name: max(each.count - placed[job.key, each.name], 0) for each in groups}
         else:
             queued = nomad.queued(job)
-        return list(unplaced(job, queued, [*by_job[job.key], *nomad.evaluations(job)]))
+        return list(waiting.unplaced(job, queued, [*by_job[job.key], *nomad.evaluations(job)]))
 
     def read(key: JobKey) -> list[WaitingGroup] | None:
         try:
-            return groups_of(job) if (job := nomad.job(*key)) else []
+            job = nomad.job(*key)
+            return [*waiting.placed(job, on_nodes.get(key, ())), *unplaced(job)] if job else []
         except RefusedError as error:
             return [] if error.status == 404 else None  # it may have been purged meanwhile
         except UnreadableError:
@@ -197,12 +209,12 @@ def _waiting_groups(
 
     answers = in_parallel(read, list(by_job)[:_MAX_WAITING_JOBS]).values()
     were_read = [groups for groups in answers if groups is not None]
-    return oldest_first(chain.from_iterable(were_read)), len(by_job) - len(were_read)
+    return waiting.oldest_first(chain.from_iterable(were_read)), len(by_job) - len(were_read)
 
 
-def _waiting_child(nomad: NomadClient, job: Job, waiting: Collection[Evaluation]) -> Job | None:
+def _waiting_child(nomad: NomadClient, job: Job, blocked: Collection[Evaluation]) -> Job | None:
     prefixes = f"{job.id}/periodic-", f"{job.id}/dispatch-"
-    for evaluation in waiting if job.is_parent else ():
+    for evaluation in blocked if job.is_parent else ():
         if evaluation.namespace == job.namespace and evaluation.job_id.startswith(prefixes):
             return nomad.job(job.namespace, evaluation.job_id)
     return None

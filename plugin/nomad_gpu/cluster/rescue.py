@@ -3,13 +3,15 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from nomad_gpu.api.jobs import Job
+from nomad_gpu.api.models import Allocation
 from nomad_gpu.api.nomad import NomadClient, RefusedError, UnreadableError, in_parallel
-from nomad_gpu.cluster import rescue_rules
+from nomad_gpu.cluster import rescue_rules, rescue_waiting
+from nomad_gpu.cluster.rescue_events import RescueEvent, on_failed_gpu, paused, while_waiting
 from nomad_gpu.cluster.rescue_rules import (
     DeviceKey,
     FailedDevice,
@@ -17,40 +19,17 @@ from nomad_gpu.cluster.rescue_rules import (
     RescueDecision,
     RescueRules,
 )
+from nomad_gpu.cluster.rescue_waiting import NodeQueue, WaitingAllocation
 from nomad_gpu.cluster.spare import Spare, loses_batch_jobs
-from nomad_gpu.cluster.status import holder_of
 from nomad_gpu.errors import Error
-from nomad_gpu.pool.holds import Holder
 
 POLL_SECONDS = 3.0
 _PLACEMENT_SECONDS = 5.0  # how long to wait for the scheduler, after a move that needs room
+_ROOM_TAKEN = "its room was taken meanwhile, and the job may be shown as complete; run it again"
 _MAY_BE_SUSPECT = (
     "it was moved before, and may be what made other GPUs fail, whose allocations Nomad has "
     "forgotten; cordon those GPUs if it is not"
 )
-
-# "standing-still" says that rescue is paused, and "trouble" that Nomad cannot be read.
-RescueEventKind = Literal[
-    "moved",
-    "would-move",
-    "left",
-    "not-moved",
-    "not-replaced",
-    "standing-still",
-    "trouble",
-    "watching",
-]
-
-
-class RescueEvent(Struct, frozen=True, omit_defaults=True):
-    """One line of the command's output."""
-
-    kind: RescueEventKind = field(name="event")
-    message: str
-    holder: Holder | None = None
-    node: str | None = None
-    gpu: str | None = None
-    codes: tuple[str, ...] = ()
 
 
 class RescueOptions(Struct, frozen=True):
@@ -74,13 +53,16 @@ class Rescuer:
     ) -> None:
         self._nomad, self._options, self._report = nomad, options, report
         self._rules = RescueRules(options.moves_per_minute)
-        self._spare = Spare(nomad)
-        self._nodes_index: str | None = None  # of the nodes that gave the next two
+        self._spare, self._elsewhere = Spare(nomad), Spare(nomad, elsewhere=True)
+        self._moved_waiting: set[str] = set()  # allocations' IDs, so that a dry run says each once
+        self._nodes_index: str | None = None  # of the nodes that gave the next three
         self._failed: dict[DeviceKey, FailedDevice] = {}
+        self._queues: dict[str, NodeQueue] = {}
         self._gpu_count = 0
         self._ongoing: set[RescueEvent] = set()  # reported once, and not again while they last
         self._is_watching = False
         self._is_held_back = False  # at the last poll, a move that was due could not be made
+        self._has_more_to_move = False  # of the allocations that wait on their nodes
         self._has_lost_a_job = False
 
     def run_forever(self) -> NoReturn:
@@ -97,6 +79,7 @@ class Rescuer:
                 self._is_watching, self._nodes_index = False, None
                 self._rules.record_missed_poll()
                 self._spare.look_again(())
+                self._elsewhere.look_again(())
             time.sleep(POLL_SECONDS)
 
     def run_once(self) -> bool:
@@ -105,11 +88,13 @@ class Rescuer:
         Returns whether every allocation that should be moved was moved.
         """
         deadline = time.monotonic() + rescue_rules.MIN_FAULT_SECONDS + 3 * POLL_SECONDS
-        while (postponed := self._poll()) and time.monotonic() < deadline:
+        while (
+            (postponed := self._poll()) or self._has_more_to_move
+        ) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
         for candidate in postponed:
             reason = "it is too early, or over the rate"
-            self._report(_event("not-moved", candidate, "not yet moved", reason))
+            self._report(on_failed_gpu("not-moved", candidate, "not yet moved", reason))
         return not (postponed or self._is_held_back or self._has_lost_a_job)
 
     def _poll(self) -> list[RescueCandidate]:
@@ -119,14 +104,17 @@ class Rescuer:
         max_failed = self._options.max_failed or rescue_rules.default_max_failed(self._gpu_count)
         decision = self._rules.decide(self._failed, self._read_candidates(), max_failed, now)
         ongoing = [
-            _event("left", candidate, "left", reason) for candidate, reason in decision.leave
+            on_failed_gpu("left", candidate, "left", reason) for candidate, reason in decision.leave
         ]
         if decision.failed_at_once:
-            ongoing.append(_paused(decision.failed_at_once, max_failed))
+            ongoing.append(paused(decision.failed_at_once, max_failed))
         unmoved = self._make_moves(decision, now)
         has_unread_job = any(candidate.job is None for candidate, _ in decision.leave)
         self._is_held_back = bool(unmoved.events or decision.failed_at_once or has_unread_job)
         ongoing += unmoved.events
+        # Tasks on failed GPUs have the first claim to the rate, and to any room.
+        is_busy = decision.later or len(decision.move) > len(unmoved.events)
+        ongoing += self._move_waiting(now, may_move=decision.moves_allowed > 0 and not is_busy)
         for event in ongoing:
             if event not in self._ongoing:
                 self._report(event)
@@ -137,11 +125,13 @@ class Rescuer:
         """Reads the list of nodes, which can be large, only if a node has changed."""
         index = self._nomad.nodes_index()
         if not index or index != self._nodes_index:
-            failed, gpu_count = dict[DeviceKey, FailedDevice](), 0
+            failed, queues, gpu_count = dict[DeviceKey, FailedDevice](), dict[str, NodeQueue](), 0
             for node in self._nomad.nodes():
                 failed |= rescue_rules.failed_devices(node)
+                queues |= rescue_waiting.queues(node)
                 gpu_count += rescue_rules.gpu_count(node)
             self._nodes_index, self._failed, self._gpu_count = index, failed, gpu_count
+            self._queues = queues
         if not self._is_watching:
             message = f"watching {self._gpu_count} GPUs"
             if not self._nomad.sees_every_job():
@@ -153,7 +143,7 @@ class Rescuer:
         allocations = self._nomad.allocations_on({each.node_id for each in self._failed.values()})
         found = list(rescue_rules.find_candidates(self._failed, allocations))
         jobs = in_parallel(
-            self._read_job, (each.allocation.job_key for each in found if each.is_live)
+            self._read_job, (each.allocation.job_key for each in found if each.allocation.is_wanted)
         )
         return [each._replace(job=jobs.get(each.allocation.job_key)) for each in found]
 
@@ -185,7 +175,9 @@ class Rescuer:
                     self._move(candidate, needs_room)
                     moves_allowed -= 1
                 except RefusedError as error:
-                    unmoved.events.append(_event("not-moved", candidate, "cannot move", str(error)))
+                    unmoved.events.append(
+                        on_failed_gpu("not-moved", candidate, "cannot move", str(error))
+                    )
                 self._spare.look_again(need_room)
         return unmoved
 
@@ -201,7 +193,7 @@ class Rescuer:
         if may_move and needs_room and candidate.job:
             may_move, reason = self._spare.check(candidate.allocation, candidate.job, now)
         if reason:
-            unmoved.events.append(_event("left", candidate, "left", reason))
+            unmoved.events.append(on_failed_gpu("left", candidate, "left", reason))
         elif not may_move:
             unmoved.postponed.append(candidate)
         return may_move
@@ -209,23 +201,63 @@ class Rescuer:
     def _move(self, candidate: RescueCandidate, needs_room: bool) -> None:
         if self._options.dry_run:
             self._spare.pretend_moved(candidate.allocation)
-            self._rules.record_move(candidate, time.time())
-            self._report(_event("would-move", candidate, "would move"))
+            self._rules.record_move(candidate.allocation, time.time())
+            self._report(on_failed_gpu("would-move", candidate, "would move"))
             return
         eval_id = self._nomad.stop(candidate.allocation)
-        self._rules.record_move(candidate, time.time())
+        self._rules.record_move(candidate.allocation, time.time())
         self._rules.record_stop(candidate, time.time())
-        self._report(_event("moved", candidate, "moved"))
-        if needs_room and self._finds_no_room(candidate, eval_id):
+        self._report(on_failed_gpu("moved", candidate, "moved"))
+        if needs_room and self._finds_no_room(candidate.allocation, eval_id):
             self._has_lost_a_job = True
-            reason = (
-                "its room was taken meanwhile, and the job may be shown as complete; run it again"
+            self._report(
+                on_failed_gpu("not-replaced", candidate, "Nomad did not replace", _ROOM_TAKEN)
             )
-            self._report(_event("not-replaced", candidate, "Nomad did not replace", reason))
 
-    def _finds_no_room(self, candidate: RescueCandidate, eval_id: str) -> bool:
+    def _move_waiting(self, now: float, *, may_move: bool) -> list[RescueEvent]:
+        """Moves at most one allocation that waits on its node for a GPU, and for which another node
+        surely has room. Returns what it has to say of those that stay."""
+        allocations = list(self._nomad.allocations_on(self._queues))
+        found = list(rescue_waiting.find_waiting(self._queues, allocations, now))
+        self._moved_waiting &= (alloc_ids := {each.allocation.id for each in found})
+        self._elsewhere.look_again(alloc_ids)
+        self._has_more_to_move, events = False, []
+        jobs = in_parallel(self._read_job, (each.allocation.job_key for each in found))
+        for waiting in (each for each in found if each.allocation.id not in self._moved_waiting):
+            allocation, job = waiting.allocation, jobs[waiting.allocation.job_key]
+            if reason := rescue_waiting.reason_to_leave(waiting, job):
+                events.append(while_waiting("left", waiting, "left", reason))
+            elif job and may_move:
+                has_room, why_none = self._elsewhere.check(allocation, job, now)
+                self._has_more_to_move |= not why_none
+                try:
+                    if has_room:
+                        self._stop_waiting(waiting, job)
+                        may_move = False
+                except RefusedError as error:
+                    events.append(while_waiting("not-moved", waiting, "cannot move", str(error)))
+        return events
+
+    def _stop_waiting(self, waiting: WaitingAllocation, job: Job) -> None:
+        allocation = waiting.allocation
+        eval_id = None if self._options.dry_run else self._nomad.stop(allocation)
+        self._moved_waiting.add(allocation.id)
+        self._rules.record_move(allocation, time.time())
+        if not eval_id:
+            self._elsewhere.pretend_moved(allocation)
+            self._report(while_waiting("would-move", waiting, "would move"))
+            return
+        self._report(while_waiting("moved", waiting, "moved"))
+        is_unplaced = self._finds_no_room(allocation, eval_id)
+        if is_unplaced and job.type == "batch" and loses_batch_jobs(self._nomad):
+            self._has_lost_a_job = True
+            self._report(
+                while_waiting("not-replaced", waiting, "Nomad did not replace", _ROOM_TAKEN)
+            )
+
+    def _finds_no_room(self, allocation: Allocation, eval_id: str) -> bool:
         """Waits for the scheduler, so that the next move sees what room this one has taken."""
-        allocation, deadline = candidate.allocation, time.monotonic() + _PLACEMENT_SECONDS
+        deadline = time.monotonic() + _PLACEMENT_SECONDS
         with suppress(RefusedError):
             while time.monotonic() < deadline:
                 evaluation = self._nomad.evaluation(allocation.namespace, eval_id)
@@ -233,21 +265,3 @@ class Rescuer:
                     return allocation.task_group in (evaluation.failures or {})
                 time.sleep(0.05)
         return False
-
-
-def _paused(failed_at_once: int, max_failed: int) -> RescueEvent:
-    return RescueEvent(
-        "standing-still",
-        f"standing still: {failed_at_once} GPUs have failed at once, which is more than "
-        f"{max_failed}; find the cause, then drain their nodes or raise --max-failed",
-    )
-
-
-def _event(
-    kind: RescueEventKind, candidate: RescueCandidate, verb: str, reason: str | None = None
-) -> RescueEvent:
-    holder, device = holder_of(candidate.allocation), candidate.device
-    place = f"{'on' if kind == 'left' else 'off'} {device.uuid} on {device.node}"
-    aside = f" ({reason})" if reason else ""
-    message = f"{verb} {holder}, {place}{aside}: {device.description}"
-    return RescueEvent(kind, message, holder, device.node, device.uuid, device.codes)

@@ -8,12 +8,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from nomad_gpu.api.jobs import Job
-from nomad_gpu.api.models import LIVE_STATUSES, Allocation, DeviceInstance, GroupKey, NomadNode
+from nomad_gpu.api.models import Allocation, DeviceInstance, GroupKey, NomadNode
+from nomad_gpu.cluster import shares
 from nomad_gpu.cluster.rescue_history import MAX_MOVES, MoveHistory, PhysicalGpu
 from nomad_gpu.health import reasons
 from nomad_gpu.health.reasons import Effect
 from nomad_gpu.pool.groups import VENDOR
-from nomad_gpu.pool.ids import is_slot, uuid_in_description, uuid_of
+from nomad_gpu.pool.ids import is_share, uuid_of
 
 # The slot of a younger task may have been given another GPU than the servers yet know.
 MIN_TASK_AGE_SECONDS = 15.0
@@ -61,14 +62,7 @@ class RescueCandidate(NamedTuple):
     allocation: Allocation
     device: FailedDevice
     started: float | None  # when the device's task first ran. None if it is dead or has not run
-    job: Job | None = None  # needed only if it `is_live`. None if it cannot be read
-
-    @property
-    def is_live(self) -> bool:
-        """Whether it has not ended, and nobody has asked Nomad to stop it."""
-        allocation = self.allocation
-        is_wanted = allocation.desired_status == "run" and not allocation.desired_transition.migrate
-        return is_wanted and allocation.client_status in LIVE_STATUSES
+    job: Job | None = None  # needed only if it `is_wanted`. None if it cannot be read
 
 
 class RescueDecision(NamedTuple):
@@ -83,28 +77,29 @@ def failed_devices(node: NomadNode) -> dict[DeviceKey, FailedDevice]:
     """Empty unless the node is ready: what the servers know of a node that is down is stale."""
     if node.status != "ready":
         return {}
-    failed = {}
-    for group in (group for group in node.groups if group.vendor == VENDOR):
-        for instance in group.instances or ():
+    failed, addresses = {}, dict[str, str | None]()
+    # Share groups come last, so that a share gets the PCI address that its GPU counts under.
+    for group in sorted(node.groups, key=shares.is_share_group):
+        for instance in (group.instances or ()) if group.vendor == VENDOR else ():
             if instance.healthy or not _CODES_THAT_MOVE.intersection(instance.codes):
                 continue
-            description = instance.health_description
-            behind_slot = uuid_in_description(description) if is_slot(instance.id) else None
+            if is_share(instance.id) and not instance.uuid:  # it has no GPU that could have failed
+                continue
+            uuid = instance.uuid or instance.id
             failed[node.id, group.key, instance.id] = FailedDevice(
                 node_id=node.id,
                 node=node.name,
-                uuid=behind_slot or uuid_of(instance.id),
-                pci_address=_pci_address(instance),
+                uuid=uuid,
+                pci_address=addresses.setdefault(uuid, _pci_address(instance)),
                 codes=tuple(instance.codes),
-                description=description,
+                description=instance.health_description,
             )
     return failed
 
 
 def gpu_count(node: NomadNode) -> int:
     """The node's physical GPUs. One counts once, whatever its MIG devices and device IDs."""
-    groups = (group for group in node.groups if group.vendor == VENDOR)
-    instances = (instance for group in groups for instance in group.instances or ())
+    instances = (each for group in shares.gpu_groups(node) for each in group.instances or ())
     return len({_pci_address(instance) or uuid_of(instance.id) for instance in instances})
 
 
@@ -144,7 +139,7 @@ class RescueRules:
         broken = [device for device in failed.values() if device.is_broken]
         self._remember(broken, [each for each in candidates if each.device.is_broken], now)
         move_times = self._move_times(candidates, now)
-        live = [candidate for candidate in candidates if candidate.is_live]
+        live = [candidate for candidate in candidates if candidate.allocation.is_wanted]
         live.sort(key=lambda candidate: candidate.allocation.id)
         recent_moves = sum(now - moment < RATE_WINDOW_SECONDS for moment in move_times.values())
         decision = RescueDecision([], self._moves_per_minute - recent_moves, [], [])
@@ -162,8 +157,8 @@ class RescueRules:
             return RescueDecision([], 0, decision.leave, [], failed_at_once)
         return decision
 
-    def record_move(self, candidate: RescueCandidate, now: float) -> None:
-        self._own_moves[candidate.allocation.id] = now
+    def record_move(self, allocation: Allocation, now: float) -> None:
+        self._own_moves[allocation.id] = now
 
     def record_stop(self, candidate: RescueCandidate, now: float) -> None:
         """For a move that was really made, which that of a dry run is not."""
@@ -210,7 +205,7 @@ class RescueRules:
             return (
                 "its job was stopped on two GPUs that have failed, and may be what makes them fail"
             )
-        return _job_forbids(candidate)
+        return job_forbids(candidate.allocation, candidate.job)
 
     def _move_times(self, candidates: Collection[RescueCandidate], now: float) -> dict[str, float]:
         """When each allocation was moved, by its ID. Forgets own moves that no longer matter.
@@ -287,10 +282,9 @@ def find_candidates(
             )
 
 
-def _job_forbids(candidate: RescueCandidate) -> str | None:
+def job_forbids(allocation: Allocation, job: Job | None) -> str | None:
     """What in the job itself rules a move out."""
-    job = candidate.job
-    group = job.group(candidate.allocation.task_group) if job else None
+    group = job.group(allocation.task_group) if job else None
     if not (job and group):
         return "its job cannot be read"
     if job.type not in ("batch", "service"):

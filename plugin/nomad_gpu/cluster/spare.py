@@ -1,8 +1,9 @@
-"""Makes sure that there is room for a batch allocation's replacement, where Nomad needs that.
+"""Makes sure that there is room for an allocation's replacement.
 
-Before 1.11.2, Nomad takes a stopped batch allocation that it has not replaced for one that has
-finished. So if the replacement finds no room at once, the job ends, and is shown as complete. The
-fix is Nomad's commit 0cef49eb41.
+One that waits on its node for a GPU gains nothing by a move without that. A batch allocation may be
+lost. Before 1.11.2, Nomad takes a stopped batch allocation that it has not replaced for one that
+has finished. So if the replacement finds no room at once, the job ends, and is shown as complete.
+The fix is Nomad's commit 0cef49eb41.
 """
 
 from collections.abc import Collection
@@ -57,10 +58,13 @@ def loses_batch_jobs(nomad: NomadClient) -> bool:
 
 
 class Spare:
-    """Looks for room, poll after poll. Call `look_again` before each poll and after each move."""
+    """Looks for room, poll after poll. Call `look_again` before each poll and after each move.
 
-    def __init__(self, nomad: NomadClient) -> None:
-        self._nomad = nomad
+    With `elsewhere`, the allocation's own node does not count.
+    """
+
+    def __init__(self, nomad: NomadClient, *, elsewhere: bool = False) -> None:
+        self._nomad, self._elsewhere = nomad, elsewhere
         self._cluster: _Cluster | None = None
         self._looks: dict[str, _Look] = {}  # the last for each allocation, by its ID
         self._pretended: list[tuple[str, Use]] = []  # the room that a dry run's moves would take
@@ -108,6 +112,8 @@ class Spare:
         for node_id, use in self._pretended:
             uses[node_id] = (*uses.get(node_id, ()), use)
         for node in cluster.nodes:
+            if self._elsewhere and node.id == allocation.node_id:
+                continue
             if room := self._room_on(node, uses.get(node.id, ()), needs):
                 return _Look(now, room=(node.id, new_use(needs, room)))
         return _Look(now, f"{_RISK}, and no node has room for it")

@@ -6,29 +6,30 @@ from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct, field
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, replace
 
 from nomad_gpu.api.models import (
     Allocation,
+    DeviceId,
     DeviceInstance,
     DeviceStat,
-    GroupKey,
     NodeDeviceGroup,
     NomadNode,
     moment,
 )
+from nomad_gpu.cluster import shares
 from nomad_gpu.gpu.measures import MEASURES
 from nomad_gpu.nomad.stat_names import GIB_STAT, HELD_STAT
 from nomad_gpu.pool.groups import VENDOR
 from nomad_gpu.pool.holds import Holder
-from nomad_gpu.pool.ids import SLOT_STAT, is_mig_device, is_slot, uuid_in_description, uuid_of
+from nomad_gpu.pool.ids import SLOT_STAT, is_mig_device, uuid_of
 from nomad_gpu.pool.listings import MEMORY_TYPE
 
 # A GPU is "out" if it is unhealthy, or if its node keeps new work away from it.
 GpuState = Literal["free", "held", "out"]
-# The key is a node's ID and a device group. The value has the allocations that hold each held
-# device ID, which are none if the token cannot read them.
-ClusterHolders = dict[tuple[str, GroupKey], dict[str, list[Allocation]]]
+# The allocations that hold each held device ID, which are none if the token cannot read them.
+NodeHolders = dict[DeviceId, list[Allocation]]
+ClusterHolders = dict[str, NodeHolders]  # by node ID
 StatsById = Mapping[str, Mapping[str, DeviceStat]]
 
 
@@ -53,8 +54,10 @@ class ClusterGpu(Struct, frozen=True):
     reason: str | None  # why its state is "out"
     codes: list[str]
     holders: list[GpuHolder]
-    id_count: int = field(name="ids")  # over 1 with replicas, or if it is offered by the GiB
+    id_count: int = field(name="ids")  # over 1 with replicas, or while it serves by the GiB
     ids_held: int
+    serves_shares: bool = False  # by memory_on_demand, so it will be whole again
+    gib_free: int | None = None  # what a new task could get of it, while it serves by the GiB
     utilization_percent: int | None = None
     memory_used_mib: int | None = None
 
@@ -75,29 +78,39 @@ class StateCounts(Struct, frozen=True):
     out: int
 
 
+class ShareCounts(Struct, frozen=True):
+    """Of the GPUs that serve shares now."""
+
+    gpus: int
+    gib_held: int
+    gib_free: int
+
+
 class ClusterCounts(Struct, frozen=True):
     whole_gpus: StateCounts = field(name="total")
     mig_devices: StateCounts = field(name="slices")
     by_the_gib: StateCounts  # these are among `whole_gpus` too
+    shares: ShareCounts  # and so are these
     models: dict[str, StateCounts]
     nodes: dict[str, StateCounts]  # by the names that `node_names` gives
 
 
 def holders(allocations: Iterable[Allocation]) -> ClusterHolders:
     """Which of these allocations holds each device ID."""
-    by_group: ClusterHolders = defaultdict(dict)
+    by_node: ClusterHolders = defaultdict(dict)
     for allocation in allocations:
         for _, group, device_id in allocation.devices:
-            by_group[allocation.node_id, group].setdefault(device_id, []).append(allocation)
-    return dict(by_group)
+            by_node[allocation.node_id].setdefault((group, device_id), []).append(allocation)
+    return dict(by_node)
 
 
-def held_by_stats(node: NomadNode, node_stats: StatsById) -> set[tuple[GroupKey, str]] | None:
+def held_by_stats(node: NomadNode, node_stats: StatsById) -> set[DeviceId] | None:
     """The node's held device IDs, as its plugin knows them. None if its stats do not say."""
     held = set()
     for group in (group for group in node.groups if group.vendor == VENDOR):
         stats = {each.id: node_stats.get(each.id, {}) for each in group.instances or ()}
-        if stats and not any(HELD_STAT in of_id for of_id in stats.values()):
+        is_known = not stats or any(HELD_STAT in of_id for of_id in stats.values())
+        if not (is_known or shares.is_share_group(group)):  # whose free IDs have no stats
             return None
         for device_id, of_id in stats.items():
             if of_id.get(HELD_STAT, of_id.get(GIB_STAT, DeviceStat())).amount:
@@ -111,12 +124,16 @@ def holder_of(allocation: Allocation) -> Holder:
 
 def gpus_on(node: NomadNode, held: ClusterHolders) -> Iterator[ClusterGpu]:
     """The node's NVIDIA GPUs and MIG devices. All device IDs of one GPU make one result."""
-    for group in (group for group in node.groups if group.vendor == VENDOR):
+    on_node, share_ids = held.get(node.id, {}), shares.by_gpu(node)
+    for group in shares.gpu_groups(node):
         by_gpu = defaultdict(list)
         for instance in group.instances or ():
             by_gpu[uuid_of(instance.id)].append(instance)
         for instances in by_gpu.values():
-            yield _gpu(node, group, instances, held.get((node.id, group.key), {}))
+            gpu = _gpu(node, group, instances, on_node)
+            if instances[0].serves_shares:
+                gpu = _with_shares(gpu, node, share_ids.get(gpu.uuid or "", {}), on_node)
+            yield gpu
 
 
 def with_stats(gpu: ClusterGpu, node_stats: StatsById) -> ClusterGpu:
@@ -149,11 +166,16 @@ def node_names(gpus: Iterable[ClusterGpu]) -> dict[str, str]:
 
 
 def counts(gpus: Collection[ClusterGpu]) -> ClusterCounts:
-    names = node_names(gpus)
+    names, serving = node_names(gpus), [gpu for gpu in gpus if gpu.serves_shares]
     return ClusterCounts(
         whole_gpus=_count(gpu for gpu in gpus if not gpu.is_mig_device),
         mig_devices=_count(gpu for gpu in gpus if gpu.is_mig_device),
         by_the_gib=_count(gpu for gpu in gpus if gpu.is_by_the_gib),
+        shares=ShareCounts(
+            gpus=len(serving),
+            gib_held=sum(gpu.ids_held for gpu in serving),
+            gib_free=sum(gpu.gib_free or 0 for gpu in serving),
+        ),
         models=_count_by(gpus, lambda gpu: gpu.model),
         nodes=_count_by(gpus, lambda gpu: names[gpu.node_id]),
     )
@@ -177,7 +199,9 @@ def _gpu_holders(allocations: Collection[Allocation]) -> list[GpuHolder]:
     """`allocations` has each one once for each device ID that it holds."""
     ids_held = Counter(allocation.id for allocation in allocations)
     return sorted(
-        GpuHolder(*astuple(holder_of(each)), moment(each.create_time), ids_held[each.id])
+        GpuHolder(
+            **asdict(holder_of(each)), since=moment(each.create_time), ids_held=ids_held[each.id]
+        )
         for each in {allocation.id: allocation for allocation in allocations}.values()
     )
 
@@ -186,30 +210,52 @@ def _gpu(
     node: NomadNode,
     group: NodeDeviceGroup,
     instances: list[DeviceInstance],
-    holders_by_id: Mapping[str, list[Allocation]],
+    held: NodeHolders,
 ) -> ClusterGpu:
     """Merges the device IDs of one GPU. It is unhealthy if any of them is."""
     worst = next((instance for instance in instances if not instance.healthy), instances[0])
-    held_ids = [instance.id for instance in instances if instance.id in holders_by_id]
-    reason = None if worst.healthy else worst.health_description or "it is unhealthy"
-    if held_ids and worst.is_changing:  # it is at work, and only takes no more
+    held_ids = [key for instance in instances if (key := (group.key, instance.id)) in held]
+    is_at_work = bool(held_ids) or worst.serves_shares
+    reason = None if worst.is_sound else worst.health_description or "it is unhealthy"
+    if is_at_work and worst.is_changing:  # it only takes no more
         reason = None
     # A node that is only draining or ineligible still runs its tasks, so their GPUs stay "held".
-    if node.status != "ready" or (node.closed and not (held_ids or reason)):
+    if node.status != "ready" or (node.closed and not (is_at_work or reason)):
         reason = f"the node is {node.closed}"
-    uuid = uuid_in_description(worst.health_description) if is_slot(worst.id) else uuid_of(worst.id)
+    free_ids = len(instances) - len(held_ids) if worst.healthy and not node.closed else 0
     return ClusterGpu(
         node=node.name,
         node_id=node.id,
         node_status=node.status,
         group="/".join(group.key),
-        model=str((group.attributes or {}).get("model", group.name)),
+        model=group.attribute("model") or group.name,
         id=instances[0].id,
-        uuid=uuid,
-        state="out" if reason else "held" if held_ids else "free",
+        uuid=worst.uuid,
+        state="out" if reason else "held" if is_at_work else "free",
         reason=reason,
         codes=worst.codes,
-        holders=_gpu_holders([each for held_id in held_ids for each in holders_by_id[held_id]]),
+        holders=_gpu_holders([each for held_id in held_ids for each in held[held_id]]),
         id_count=len(instances),
         ids_held=len(held_ids),
+        gib_free=free_ids if group.type == MEMORY_TYPE else None,
+    )
+
+
+def _with_shares(
+    gpu: ClusterGpu, node: NomadNode, ids: Mapping[DeviceId, DeviceInstance], held: NodeHolders
+) -> ClusterGpu:
+    """The whole GPU with the IDs of its shares in place of its own."""
+    held_ids = [key for key in ids if key in held]
+    if gpu.ids_held and not held_ids:  # a whole job has won it
+        return gpu
+    free = 0 if node.closed else sum(each.healthy and key not in held for key, each in ids.items())
+    keys = {key for key, _ in ids}
+    sizes = (int(group.attribute("gib") or 0) for group in node.groups if group.key in keys)
+    return replace(
+        gpu,
+        holders=_gpu_holders([each for key in held_ids for each in held[key]]),
+        id_count=max(*sizes, len(held_ids) + free, 1),
+        ids_held=len(held_ids),
+        serves_shares=True,
+        gib_free=free,
     )

@@ -1,12 +1,16 @@
 """The task groups that wait for a GPU, and since when."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import datetime
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from nomad_gpu.api.jobs import DeviceRequest, Job, TaskGroup
-from nomad_gpu.api.models import Evaluation, moment
+from nomad_gpu.api.models import Allocation, Evaluation, NomadNode, moment
+from nomad_gpu.cluster import shares
+from nomad_gpu.cluster.status import NodeHolders
 from nomad_gpu.pool.groups import VENDOR
 
 
@@ -21,6 +25,7 @@ class WaitingGroup(Struct, frozen=True):
     devices: dict[str, int]  # what all of these allocations ask for, by the blocks' names
     priority: int
     since: datetime
+    node: str | None = None  # where they are placed and wait. None if Nomad has not placed them
 
 
 def unplaced(
@@ -33,6 +38,22 @@ def unplaced(
     for group in job.task_groups or ():
         if (count := queued.get(group.name)) and gpu_requests(group):
             yield _waiting(job, group, count, _waits_since(group, evaluations))
+
+
+def on_node(node: NomadNode, held: NodeHolders) -> list[Allocation]:
+    """The allocations that are placed on the node, and wait there for a GPU."""
+    holders = (each for key in shares.waiting_ids(node, held) for each in held.get(key, ()))
+    return list({each.id: each for each in holders if each.is_wanted}.values())
+
+
+def placed(job: Job, allocations: Iterable[tuple[str, Allocation]]) -> Iterator[WaitingGroup]:
+    """`allocations` are those of the job that wait on a node, each after that node's name."""
+    times = defaultdict(list)
+    for node, allocation in allocations:
+        times[allocation.task_group, node].append(allocation.create_time)
+    for (name, node), created in sorted(times.items()):
+        if group := job.group(name):
+            yield replace(_waiting(job, group, len(created), min(created)), node=node)
 
 
 def gpu_requests(group: TaskGroup) -> list[DeviceRequest]:

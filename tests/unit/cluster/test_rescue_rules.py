@@ -122,7 +122,7 @@ def test_the_rate_counts_moves_by_any_copy():
     moved_by_other = allocation(0, DesiredTransition={"Migrate": True}, ModifyTime=NOW * 10**9)
     allocations = moved_by_other, allocation(1), allocation(2)
     first = decide(failed, *allocations, rules=rules, max_failed=3)
-    rules.record_move(first.move[0], NOW)
+    rules.record_move(first.move[0].allocation, NOW)
     allowed_later = [
         decide(failed, *allocations, rules=rules, now=NOW + seconds, max_failed=3).moves_allowed
         for seconds in (59, 60)

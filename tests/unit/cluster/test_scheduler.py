@@ -31,14 +31,14 @@ def test_regular_expressions_have_gos_answers(pattern, text, holds, capfd):
 def test_blocks_that_fit_only_if_the_scheduler_is_lucky_are_not_counted_on():
     a100, l4 = frozenset("a"), frozenset("l")
     lucky = [Choice(1, [a100, l4]), Choice(1, [l4])]
-    assert (devices.assign(lucky), devices.always_fit(lucky)) == (a100 | l4, False)
+    assert (devices.assign(lucky, {}), devices.always_fit(lucky)) == (a100 | l4, False)
     assert devices.always_fit([Choice(1, [a100]), Choice(1, [l4])])
 
 
 @pytest.mark.parametrize(("blocks", "fits"), [(16, True), (17, False)])
 def test_many_blocks_on_many_gpus_get_the_right_answer(blocks, fits):
     gpus = [frozenset((gpu, gib) for gib in range(80)) for gpu in range(8)]
-    assert (devices.assign([Choice(40, gpus)] * blocks) is not None) == fits
+    assert (devices.assign([Choice(40, gpus)] * blocks, {}) is not None) == fits
 
 
 @pytest.mark.parametrize(

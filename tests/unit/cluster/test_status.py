@@ -36,7 +36,7 @@ def test_replicas_count_once_and_mig_devices_have_their_own_total():
 def test_a_namespace_has_each_kind_of_device_and_unreadable_ones_have_the_rest():
     ids = ["GPU-0", "GPU-1::0", "GPU-1::1", "GPU-1::2", "MIG-0", "GPU-2"]
     group, ours = ("nvidia", "gpu", "A100"), [allocation(0)]
-    held = {("n", group): dict.fromkeys(ids, ours) | {"GPU-1::2": [], "GPU-2": []}}
+    held = {"n": {(group, key): [] if key in ("GPU-1::2", "GPU-2") else ours for key in ids}}
     uses = by_namespace(status.gpus_on(node(*[""] * 6, ids=ids), held), [])
     amounts = [(use.namespace, use.gpus, use.replicas, use.mig_devices) for use in uses]
     assert amounts == [("default", 1, 2, 1), (None, 1, 1, 0)]

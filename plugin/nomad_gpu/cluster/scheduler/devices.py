@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from nomad_gpu.api.jobs import Constraint, DeviceRequest
-from nomad_gpu.api.models import NodeDeviceGroup, NomadNode
+from nomad_gpu.api.models import DeviceId, NodeDeviceGroup, NomadNode
 from nomad_gpu.cluster.scheduler.device_constraints import IDS, admits_group, admits_id
-from nomad_gpu.cluster.scheduler.room import DeviceId
+from nomad_gpu.cluster.scheduler.room import Overlaps
 
 _MAX_CHOICES = 2000  # that `assign` tries. Only dozens of blocks of unlike sizes need more
 
@@ -56,7 +56,7 @@ def matches(request: DeviceRequest, node: NomadNode) -> list[GroupMatch]:
     return list(filter(None, (match(group, constraints) for group in named(request.name, node))))
 
 
-def assign(choices: Sequence[Choice]) -> frozenset[DeviceId] | None:
+def assign(choices: Sequence[Choice], overlaps: Overlaps) -> frozenset[DeviceId] | None:
     """IDs that fill all of these blocks at once, or None if there are none.
 
     The scheduler takes any group that suits a block and never goes back, so it can miss them.
@@ -68,12 +68,12 @@ def assign(choices: Sequence[Choice]) -> frozenset[DeviceId] | None:
         tried = set()
         for free in (ids - taken for ids in sets):
             # Two sets that are alike to every later block lead to the same result.
-            overlaps = (len(free & ids) for ids in later)
-            likeness = len(free), tuple(filter(None, overlaps)), _wanted_by(free, choices)
+            common = (len(free & ids) for ids in later)
+            likeness = len(free), tuple(filter(None, common)), _wanted_by(free, choices)
             if len(free) >= size and likeness not in tried:
                 tried.add(likeness)
                 spared = sorted(free, key=lambda each: (sum(each in ids for ids in later), each))
-                yield taken | frozenset(spared[:size])
+                yield taken.union(spared[:size], *(overlaps.get(i, ()) for i in spared[:size]))
 
     stack = [(0, frozenset[DeviceId]())]
     for _ in range(_MAX_CHOICES):

@@ -7,12 +7,12 @@ from enum import StrEnum
 from msgspec import Struct
 
 from nomad_gpu.api.jobs import Constraint, DeviceRequest
-from nomad_gpu.api.models import NomadNode
+from nomad_gpu.api.models import DeviceId, NomadNode
 from nomad_gpu.cluster.scheduler import amounts, devices, node_constraints, operators
 from nomad_gpu.cluster.scheduler.amounts import Amounts, Resource
 from nomad_gpu.cluster.scheduler.devices import Choice, GroupMatch
 from nomad_gpu.cluster.scheduler.needs import Distinct, Feature, Needs
-from nomad_gpu.cluster.scheduler.room import DeviceId, Room, Use
+from nomad_gpu.cluster.scheduler.room import Room, Use
 
 
 class Check(StrEnum):
@@ -74,7 +74,7 @@ def obstacles(needs: Needs, room: Room, cluster: Collection[Room]) -> list[Obsta
 
 def new_use(needs: Needs, room: Room) -> Use:
     """What one more allocation would take of a node that has no obstacle."""
-    device_ids = devices.assign(free_choices(needs, room)) or frozenset()
+    device_ids = devices.assign(free_choices(needs, room), room.overlaps) or frozenset()
     return Use(needs.job.key, needs.group, False, device_ids, _asked(needs, room.node), needs.ports)
 
 
@@ -97,9 +97,9 @@ def _of_devices(needs: Needs, room: Room) -> list[Obstacle]:
     found = list(filter(None, of_blocks))
     if len(needs.blocks) < 2 or any(each.check.rank <= Check.DEVICE_COUNT.rank for each in found):
         return found
-    if devices.assign(choices(needs, room.node, lambda match: match.ids)) is None:
+    if devices.assign(choices(needs, room.node, lambda match: match.ids), room.overlaps) is None:
         return [Obstacle(Check.DEVICES_TOGETHER), *found]
-    if not found and devices.assign(free_choices(needs, room)) is None:
+    if not found and devices.assign(free_choices(needs, room), room.overlaps) is None:
         return [Obstacle(Check.FREE_TOGETHER)]
     return found
 

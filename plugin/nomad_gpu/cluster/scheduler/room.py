@@ -1,18 +1,18 @@
 """A node, and what its allocations have taken of it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct, field
 
 from nomad_gpu.api.jobs import Constraint
-from nomad_gpu.api.models import AllocatedResources, Allocation, GroupKey, NomadNode
+from nomad_gpu.api.models import AllocatedResources, Allocation, DeviceId, NomadNode
 from nomad_gpu.cluster.scheduler import amounts
 from nomad_gpu.cluster.scheduler.amounts import Amounts
 from nomad_gpu.cluster.scheduler.needs import Feature
 
 JobKey = tuple[str, str]  # a namespace and a job's ID
-DeviceId = tuple[GroupKey, str]
+Overlaps = Mapping[DeviceId, frozenset[DeviceId]]  # whoever takes an ID takes these others too
 
 
 class Use(Struct, frozen=True):
@@ -26,12 +26,17 @@ class Use(Struct, frozen=True):
     ports: frozenset[int] = frozenset()
     name: str = ""  # the allocation's, such as "train.main[0]"
     job_version: int = 0
+    alloc_id: str = ""
+    waits_for: frozenset[DeviceId] = frozenset()  # those of its IDs that have no GPU for it yet
 
 
 class Room(Struct, frozen=True):
     node: NomadNode
     uses: tuple[Use, ...] = ()
     provided: frozenset[Feature | Constraint] = frozenset()  # as if an operator had seen to these
+    # Only for a node with memory_on_demand, as `why.pool` models it.
+    overlaps: Overlaps = {}
+    listed: NomadNode | None = None  # the node as the servers know it
 
     @property
     def held(self) -> frozenset[DeviceId]:
@@ -85,6 +90,7 @@ def uses_by_node(allocations: Iterable[Allocation]) -> dict[str, tuple[Use, ...]
             ports=frozenset(port.value for port in resources.shared.ports or ()),
             name=allocation.name,
             job_version=allocation.job_version,
+            alloc_id=allocation.id,
         )
         by_node[allocation.node_id].append(use)
     return {node_id: tuple(uses) for node_id, uses in by_node.items()}

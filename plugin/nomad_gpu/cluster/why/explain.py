@@ -5,19 +5,16 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from nomad_gpu.api.jobs import DeviceRequest, Job, TaskGroup
+from nomad_gpu.api.jobs import Job, TaskGroup
 from nomad_gpu.api.models import Evaluation, PlacementFailure
 from nomad_gpu.cluster.scheduler.needs import Needs, left_out, needs_of
 from nomad_gpu.cluster.scheduler.obstacles import Check, Obstacle, obstacles
 from nomad_gpu.cluster.scheduler.room import Room
-from nomad_gpu.cluster.why import findings, steps, unreserved, updates
+from nomad_gpu.cluster.why import findings, on_node, other_forms, pool, steps, unreserved, updates
 from nomad_gpu.cluster.why.advice import advise
 from nomad_gpu.cluster.why.findings import Statement
 from nomad_gpu.cluster.why.names import name_some
-from nomad_gpu.cluster.why.remedies import is_by_the_gib, name_for_mig
 from nomad_gpu.cluster.why.steps import Step
-from nomad_gpu.pool.groups import VENDOR
-from nomad_gpu.pool.listings import MEMORY_TYPE
 
 WaitCause = Literal[
     "no-device-block",
@@ -31,6 +28,7 @@ WaitCause = Literal[
     "nodes-unavailable",
     "not-the-gpus",
     "queued",
+    "waiting-for-gpu",
     "placed",
     "not-running",
     "fits",
@@ -51,6 +49,10 @@ _CAUSES: dict[Check, WaitCause] = {
 _MAX_FINDINGS = 6
 _QUEUED = "the scheduler has yet to look at it, as while it is in its node pool's batch queue"
 _NO_CHILD_WAITS = "none of its children waits, so this is what a new one would meet"
+_IF_NOT_OFFERED = (
+    "wait; if this lasts, see `nomad-gpu doctor` there, since shares need known holders and a GPU "
+    "that is not in exclusive compute mode"
+)
 _UPDATES = {
     "rolling": "its older version still runs, and gives up its room one allocation at a time",
     "canaries": "its older version still runs, and a canary needs room beside that",
@@ -112,13 +114,16 @@ def explain_job(
     job: Job, rooms: Mapping[str, Room], by_group: Mapping[str, Progress]
 ) -> Iterator[tuple[str, Explanation]]:
     """Each explanation, after the name of its task group."""
+    rooms = {node_id: pool.modelled(room) for node_id, room in rooms.items()}
     advised = dict(rooms)  # each group's advice leaves alone the room that earlier groups will take
     for group in job.task_groups or ():
-        state = by_group[group.name]
+        state, needs = by_group[group.name], needs_of(job, group)
+        on_nodes = _waiting_on_nodes(needs, rooms, state)
+        yield from ((group.name, each) for each in on_nodes)
         if explanation := _not_waiting(job, group, state):
-            yield group.name, explanation
+            if not on_nodes:
+                yield group.name, explanation
             continue
-        needs = needs_of(job, group)
         if state.update:
             advice, advised = updates.advise_update(
                 job, group, advised, state.waiting, canaries=state.update == "canaries"
@@ -144,6 +149,19 @@ def _not_waiting(job: Job, group: TaskGroup, state: Progress) -> Explanation | N
         return Explanation("placed", ("it has its devices",), remedy, placed=state.placed)
     details = "none of its allocations runs, or waits for a node"
     return Explanation("not-running", (details,), "see how they ended in `nomad job status`")
+
+
+def _waiting_on_nodes(
+    needs: Needs, rooms: Mapping[str, Room], state: Progress
+) -> list[Explanation]:
+    """One for each of the first few nodes on which allocations of the group wait for a GPU."""
+    nodes = [room for room in rooms.values() if on_node.waiting_uses(needs, room)]
+    return [
+        Explanation(
+            "waiting-for-gpu", tuple(said), _words(advice), None, tuple(advice), state.placed
+        )
+        for said, advice in (on_node.describe(needs, room, rooms) for room in nodes[:_MAX_FINDINGS])
+    ]
 
 
 def _explain_waiting(
@@ -221,10 +239,14 @@ def _from_obstacles(
         *_so_far(needs.job, state),
         *(findings.describe(each, needs, rooms) for each in shown),
     ]
-    if idle := _idle_by_the_gib(needs, rooms.values()):
-        sentences.append(_by_the_gib([rooms[node_id].node.name for node_id, _ in idle]))
+    sentences += other_forms.in_the_pool(nearest, needs, rooms)
+    if idle := other_forms.idle_by_the_gib(needs, rooms.values()):
+        sentences.append(
+            other_forms.only_by_the_gib([rooms[node_id].node.name for node_id, _ in idle])
+        )
     if nearest.obstacle.block is not None:
-        sentences += _mig_devices(needs.blocks[nearest.obstacle.block], rooms.values())
+        sentences += other_forms.mig_devices(needs.blocks[nearest.obstacle.block], rooms.values())
+    sentences += other_forms.setting_would_help(needs, rooms.values())
     group = needs.job.group(needs.group)
     if group and (unchecked := left_out(group)) and nearest.holders:
         sentences.append(f"it uses {unchecked}, which may also stop it; check that first")
@@ -240,6 +262,10 @@ def _has_room(
     needs: Needs, with_room: list[Room], state: Progress, advice: list[Step]
 ) -> Explanation:
     """Nothing that `scheduler` knows of keeps one more allocation off these nodes."""
+    if not_yet := other_forms.not_yet_offered(needs, with_room):
+        said = (*_so_far(needs.job, state), not_yet)
+        remedy = _words(advice) or _IF_NOT_OFFERED
+        return Explanation("busy", said, remedy, None, tuple(advice), state.placed)
     free = f"enough GPUs are free for one more on {name_some(room.node.name for room in with_room)}"
     sentences = [*_so_far(needs.job, state), free]
     if not state.failure:
@@ -274,40 +300,6 @@ def _so_far(job: Job, state: Progress) -> Iterator[str]:
     if state.placed:
         verbs = "is placed and holds" if state.placed == 1 else "are placed and hold"
         yield f"{state.placed} of {state.placed + state.waiting} {verbs} GPUs"
-
-
-def _idle_by_the_gib(needs: Needs, rooms: Collection[Room]) -> tuple[tuple[str, str], ...]:
-    """`status` counts these GPUs as free, but a block for whole GPUs cannot have them."""
-    if any(is_by_the_gib(request, room) for request in needs.blocks.values() for room in rooms):
-        return ()
-    return tuple(
-        (room.node.id, group.name)
-        for room in rooms
-        for group in room.node.groups
-        if group.key[:2] == (VENDOR, MEMORY_TYPE)
-        and not room.node.closed
-        and all(instance.healthy for instance in group.instances or ())
-        and not any(key == group.key for use in room.uses for key, _ in use.devices)
-    )
-
-
-def _by_the_gib(node_names: Collection[str]) -> str:
-    subject = "1 free GPU is" if len(node_names) == 1 else f"{len(node_names)} free GPUs are"
-    return (
-        f"{subject} offered only by the GiB, on {name_some(node_names)}: "
-        f'that takes `device "{VENDOR}/{MEMORY_TYPE}"`, whose count is GiB'
-    )
-
-
-def _mig_devices(request: DeviceRequest, rooms: Collection[Room]) -> Iterator[str]:
-    """A job that was written for `mig_type = "gpu"` may be waiting for these."""
-    names = [(name, room.node.name) for room in rooms if (name := name_for_mig(request, room))]
-    for name in sorted({name for name, _ in names}):
-        nodes = name_some(node for other, node in names if other == name)
-        yield (
-            f'MIG devices on {nodes} would suit it, but only if it asks for "{name}", '
-            'or their node sets mig_type = "gpu"'
-        )
 
 
 def _words(advice: Collection[Step]) -> str | None:

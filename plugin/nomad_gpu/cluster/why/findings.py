@@ -13,7 +13,7 @@ from nomad_gpu.cluster.scheduler.needs import Needs
 from nomad_gpu.cluster.scheduler.obstacles import Check, Obstacle
 from nomad_gpu.cluster.scheduler.room import JobKey, Room, Use
 from nomad_gpu.cluster.why import constraint_hints
-from nomad_gpu.cluster.why.names import name_some
+from nomad_gpu.cluster.why.names import lasting_name, name_some
 from nomad_gpu.cluster.why.remedies import is_by_the_gib
 from nomad_gpu.cluster.why.steps import UNITS
 
@@ -84,7 +84,7 @@ def _state(check: Check, room: Room) -> str | None:
 
 def _of_block(obstacle: Obstacle, request: DeviceRequest, rooms: Collection[Room]) -> str:
     if obstacle.check is Check.DEVICE_NAME:
-        names = name_some("/".join(group.key) for room in rooms for group in room.node.groups)
+        names = name_some(lasting_name(group) for room in rooms for group in room.node.groups)
         return f'no device is named "{request.name}" (there is {names})'
     if obstacle.check is Check.DEVICE_CONSTRAINT:
         groups = _named(request, rooms)

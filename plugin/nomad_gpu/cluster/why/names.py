@@ -1,9 +1,10 @@
 """Lists names for people, and finds the name that a misspelt one was meant to be."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 from nomad_gpu.api.models import NodeDeviceGroup
+from nomad_gpu.cluster.shares import is_share_group
 
 _MAX_NAMES = 8
 
@@ -27,8 +28,16 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
     return by_lower_case[closest[0]] if closest else None
 
 
-def nearest_device(name: str, groups: Iterable[NodeDeviceGroup]) -> str | None:
+def nearest_device(name: str, groups: Collection[NodeDeviceGroup]) -> str | None:
     """The nearest name that a `device` block can have for one of these groups."""
-    keys = {group.key for group in groups}
-    full_names, types = {"/".join(key) for key in keys}, {"/".join(key[:2]) for key in keys}
+    for share_type in {lasting_name(group) for group in groups if is_share_group(group)}:
+        if name.startswith(f"{share_type}/"):
+            return share_type
+    types = {"/".join(group.key[:2]) for group in groups}
+    full_names = set(map(lasting_name, groups))
     return nearest(name, types | full_names) or nearest(name.rpartition("/")[2], full_names)
+
+
+def lasting_name(group: NodeDeviceGroup) -> str:
+    """Share groups come and go, so a job can name only their type."""
+    return "/".join(group.key[:2] if is_share_group(group) else group.key)

@@ -165,7 +165,7 @@ def _shrink_a_block(needs: Needs, room: Room) -> list[Step]:
     for position, (number, request) in enumerate(needs.blocks.items()):
         for count in range(request.count, -1, -1):
             last = [wanted[position]._replace(size=count)] if count else []
-            if devices.assign([*wanted[:position], *last]) is not None:
+            if devices.assign([*wanted[:position], *last], room.overlaps) is not None:
                 break
         if count < request.count:
             return [steps.SetDeviceCount(number, request.name, count, is_by_the_gib(request, room))]

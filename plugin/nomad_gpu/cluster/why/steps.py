@@ -6,7 +6,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from nomad_gpu.api.jobs import Constraint, DeviceRequest
-from nomad_gpu.api.models import NodeResources
 from nomad_gpu.cluster.scheduler.amounts import Amounts, Resource
 from nomad_gpu.cluster.scheduler.needs import Feature, Needs
 from nomad_gpu.cluster.scheduler.room import JobKey, Room, Use
@@ -224,8 +223,7 @@ class FixGpu(NodeStep, frozen=True):
                 for instance in group.instances or ()
             ]
             groups.append(replace(group, instances=instances))
-        resources = replace(room.node.node_resources or NodeResources(), devices=groups)
-        return replace(room, node=replace(room.node, node_resources=resources))
+        return replace(room, node=room.node.with_groups(groups))
 
     def __str__(self) -> str:
         gpu = f"{self.behind_slot} ({self.gpu})" if self.behind_slot else self.gpu
@@ -269,6 +267,21 @@ class AwaitOwn(Step, frozen=True):
     def __str__(self) -> str:
         return (
             f"wait for its own allocations to end, since there is room for {self.at_once} at a time"
+        )
+
+
+class MoveAllocation(Step, frozen=True):
+    """For one that waits on its node. A stop frees its IDs, which the scheduler may reuse."""
+
+    namespace: str
+    alloc_id: str
+    node: str
+
+    def __str__(self) -> str:
+        command = f"nomad alloc stop -namespace {shlex.quote(self.namespace)} {self.alloc_id[:8]}"
+        return (
+            f"move it with `{command}`, which spends no reschedule attempt; "
+            f"if it comes back to {self.node}, make that node ineligible during the stop"
         )
 
 

@@ -144,7 +144,7 @@ def _parts_held(status: Status, holds: Iterable[Hold]) -> Metric:
 
 def _part_of_id(kind: Kind, device: DeviceStatus, gpu: Gpu) -> float | None:
     """The part of the GPU's memory that one device ID stands for."""
-    if kind is Kind.MEMORY:
+    if kind.is_gib:
         return gpu.memory_bytes and GIB / gpu.memory_bytes
     part = 1.0 if device.uuid == gpu.uuid else _part_of_mig_device(gpu, device.uuid)
     return part / len(device.ids) if part and kind is Kind.REPLICAS else part
