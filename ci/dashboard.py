@@ -11,6 +11,8 @@ JOB = "by (namespace, job_id)"
 # Where a holder's part of the GPU's memory is unknown, the device's holders have equal parts.
 EQUAL_PARTS = f"nomad_gpu_held / {DEVICE} group_left count by (instance, uuid) (nomad_gpu_held)"
 HELD = f"(nomad_gpu_held_ratio or {EQUAL_PARTS})"
+SERVES_SHARES = "nomad_gpu_serves_shares == 1"
+TAKEN = f"(nomad_gpu_held or {SERVES_SHARES})"
 BUSY = "nomad_gpu_utilization_ratio"
 
 
@@ -18,9 +20,9 @@ def query(expression: str, legend: str = "") -> prometheus.Dataquery:
     return prometheus.Dataquery().datasource(SOURCE).expr(expression).legend_format(legend)
 
 
-def number(title: str, expression: str) -> stat.Panel:
-    target = query(f"count({expression}) or vector(0)").instant()
-    return stat.Panel().title(title).datasource(SOURCE).span(6).height(4).with_target(target)
+def number(title: str, expression: str, total: str = "count") -> stat.Panel:
+    target = query(f"{total}({expression}) or vector(0)").instant()
+    return stat.Panel().title(title).datasource(SOURCE).span(4).height(4).with_target(target)
 
 
 def graph(title: str, expression: str, legend: str, unit: str) -> timeseries.Panel:
@@ -61,9 +63,11 @@ def build() -> dashboard.Dashboard:
         .with_variable(dashboard.DatasourceVariable("source").label("Source").type("prometheus"))
         .with_row(dashboard.Row("Fleet"))
         .with_panel(number("GPUs and MIG devices", "nomad_gpu_healthy"))
-        .with_panel(number("Free", f"{sound} unless {DEVICE} nomad_gpu_held"))
-        .with_panel(number("Held", f"{sound} and {DEVICE} nomad_gpu_held"))
+        .with_panel(number("Free", f"{sound} unless {DEVICE} {TAKEN}"))
+        .with_panel(number("Held", f"{sound} and {DEVICE} {TAKEN}"))
         .with_panel(number("Out", "nomad_gpu_healthy == 0"))
+        .with_panel(number("Serving shares", SERVES_SHARES))
+        .with_panel(number("Tasks that wait on a node", "nomad_gpu_waiting_tasks", "sum"))
         .with_panel(graph("Use by model", f"avg by (model) ({BUSY})", "{{model}}", "percentunit"))
         .with_panel(
             graph(

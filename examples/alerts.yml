@@ -6,7 +6,7 @@ groups:
       # Leaves out what is an operator's or an owner's doing, and what ends by itself.
       - record: gpu:nomad_gpu_fault:info
         expr: >
-          nomad_gpu_unhealthy_info{code!~"((released|cordoned|in-use-outside|by-the-gib|changing-form|held-in-[a-z]+-form|gone),?)+"}
+          nomad_gpu_unhealthy_info{code!~"((released|cordoned|in-use-outside|changing-form|held-in-[a-z]+-form|gone),?)+"}
           and on (instance) nomad_gpu_plugin_info{mode="serving"}
 
       - record: instance:nomad_gpu_fault:info

@@ -116,6 +116,51 @@ def test_one_cause_gives_one_alert_which_names_the_job(node, repository, tmp_pat
     check('mode="unavailable"', overrun | {"GpuDriverUnavailable": (critical, summary)})
 
 
+class Prometheus:
+    """Scrapes one plugin as examples/prometheus.yml says, but every second."""
+
+    def __init__(self, agent, target, examples, cleanup, directory):
+        self.agent, self.address = agent, metrics.free_address(agent.sandbox)
+        config = (examples / "prometheus.yml").read_text().replace("15s", "1s")
+        config = config.replace("alerts.yml", str(examples / "alerts.yml"))
+        (directory / "config.yml").write_text(
+            config.replace('"gpu-1:9445", "gpu-2:9445"', f'"{target}"')
+        )
+        flags = [f"--config.file={directory}/config.yml", f"--storage.tsdb.path={directory}/data"]
+        command = [need_command("prometheus"), *flags, f"--web.listen-address={self.address}"]
+        process = agent.sandbox.run(subprocess.Popen, command)
+        cleanup.callback(lambda: (process.terminate(), process.wait()))
+        self.http = cleanup.enter_context(httpx.Client(timeout=60, trust_env=False))
+        panels = json.loads((examples / "dashboard.json").read_text())["panels"]
+        self.queries = {
+            (panel["type"], panel["title"]): panel["targets"][0]["expr"]
+            for panel in panels
+            if "targets" in panel
+        }
+        agent.wait_for(self._is_up, "the first scrape", 90)
+
+    def ask(self, expression):
+        """The values by job ID, as of a minute ahead, so that a step of the GPU-hours has come."""
+        query = {"query": expression.replace("$__range", "1h"), "time": time.time() + 60}
+        url = f"http://{self.address}/api/v1/query"
+        response = self.agent.sandbox.run(self.http.get, url, params=query)
+        results = response.raise_for_status().json()["data"]["result"]
+        return {result["metric"].get("job_id"): float(result["value"][1]) for result in results}
+
+    def answer(self, expression):
+        """Waits for one, since a scrape that timed out leaves every series stale until the next."""
+        return self.agent.wait_for(lambda: self.ask(expression), "an answer", 90)
+
+    def numbers(self):
+        """Those of the dashboard's first row, from the left."""
+        stats = (query for (kind, _), query in self.queries.items() if kind == "stat")
+        return [self.answer(query)[None] for query in stats]
+
+    def _is_up(self):
+        with suppress(httpx.HTTPError):
+            return self.ask("up == 1")
+
+
 def test_every_query_of_the_dashboard_has_an_answer(node, repository, cleanup, tmp_path):
     sandbox, examples = node.agent.sandbox, repository / "examples"
     sandbox.machine.set(1, remap_pending=True)
@@ -125,52 +170,15 @@ def test_every_query_of_the_dashboard_has_an_answer(node, repository, cleanup, t
             metrics.samples(node.scrape(), f"{state}_info") for state in ("degraded", "unhealthy")
         )
     )
-    config = (
-        (examples / "prometheus.yml")
-        .read_text()
-        .replace("alerts.yml", str(examples / "alerts.yml"))
-    )
-    config = config.replace('"gpu-1:9445", "gpu-2:9445"', f'"{node.address}"').replace("15s", "1s")
-    (tmp_path / "config.yml").write_text(config)
-    address = metrics.free_address(sandbox)
-    flags = [f"--config.file={tmp_path}/config.yml", f"--storage.tsdb.path={tmp_path}/data"]
-    command = [need_command("prometheus"), *flags, f"--web.listen-address={address}"]
     started = time.time()
-    prometheus = sandbox.run(subprocess.Popen, command)
-    cleanup.callback(lambda: (prometheus.terminate(), prometheus.wait()))
-    http = cleanup.enter_context(httpx.Client(timeout=60, trust_env=False))
-
-    def ask(expression):
-        """The values by job ID, as of a minute ahead, so that a step of the GPU-hours has come."""
-        query = {"query": expression.replace("$__range", "1h"), "time": time.time() + 60}
-        response = sandbox.run(http.get, f"http://{address}/api/v1/query", params=query)
-        results = response.raise_for_status().json()["data"]["result"]
-        return {result["metric"].get("job_id"): float(result["value"][1]) for result in results}
-
-    def answer(expression):
-        """Waits for one, since a scrape that timed out leaves every series stale until the next."""
-        return node.until(lambda: ask(expression))
-
-    def is_up():
-        with suppress(httpx.HTTPError):
-            return ask("up == 1")
-
-    node.until(is_up)
-    panels = json.loads((examples / "dashboard.json").read_text())["panels"]
-    queries = {
-        (panel["type"], panel["title"]): panel["targets"][0]["expr"]
-        for panel in panels
-        if "targets" in panel
-    }
-    assert len(queries) == 12
+    prometheus = Prometheus(node.agent, node.address, examples, cleanup, tmp_path)
+    ask, answer, queries = prometheus.ask, prometheus.answer, prometheus.queries
+    assert len(queries) == 14
     idle = "table", "Reserved, but idle for 30 minutes"
     assert not ask(queries[idle])  # nothing has been held for so long
     queries[idle] = queries[idle].replace("offset 30m", "offset 30s")
     answers = {panel: answer(expression) for panel, expression in queries.items()}
-    counts = [
-        answers["stat", title][None] for title in ("GPUs and MIG devices", "Free", "Held", "Out")
-    ]
-    assert counts == [5, 1, 3, 1]
+    assert prometheus.numbers() == [5, 1, 3, 1, 0, 0]
     assert answers[idle] == {"chat": 1}
     assert answers["timeseries", "Memory by job"] == {"chat": 2**29}
     # What is held counts once for every full minute that the query covers.
@@ -186,6 +194,27 @@ def test_every_query_of_the_dashboard_has_an_answer(node, repository, cleanup, t
     # Without their parts of the memory, each of the three devices counts as one.
     without_parts = answer(queries[gpu_hours].replace("held_ratio", "unknown"))[None]
     assert without_parts in [pytest.approx(3 * each) for each in (*hours, hours[-1] + 1 / 60)]
+
+
+@pytest.mark.extended
+def test_a_gpu_that_serves_shares_counts_once_and_raises_no_alert(
+    new_agent, repository, cleanup, tmp_path
+):
+    agent, examples = new_agent("h200", dev=False), repository / "examples"
+    address = metrics.free_address(agent.sandbox)
+    agent.add_plugin({"metrics_address": address, "memory_on_demand": True})
+    agent.start()
+    prometheus = Prometheus(agent, address, examples, cleanup, tmp_path)
+    agent.wait_for(agent.device_groups, "GPUs")
+    job = agent.submit(jobs.shell_job("exec sleep 600", gpu_memory(35)))
+    jobs.wait_until_running(agent, job)
+    agent.wait_for(lambda: prometheus.numbers() == [1, 0, 1, 0, 1, 0], "the dashboard")
+    assert prometheus.answer("nomad_gpu_held_ratio") == {job: pytest.approx(35 * 1024 / 143771)}
+    check_alerts(tmp_path, examples / "alerts.yml", metrics.fetch(agent.sandbox, address), {})
+    agent.api(f"job/{job}", "DELETE")
+    agent.wait_for(lambda: not prometheus.ask("nomad_gpu_held"), "the share to end")
+    assert prometheus.numbers() == [1, 0, 1, 0, 1, 0]  # it is not whole again yet
+    agent.wait_for(lambda: prometheus.numbers() == [1, 1, 0, 0, 0, 0], "it to be free", 90)
 
 
 def test_the_dashboard_is_what_its_script_makes(repository):

@@ -101,6 +101,7 @@ def test_status_agrees_with_the_allocations(new_cluster, repository):
         "total",
         "slices",
         "by_the_gib",
+        "shares",
         "models",
         "nodes",
         "waiting",

@@ -1,12 +1,15 @@
 """`status`, `why` and `rescue` on nodes with `memory_on_demand`, under a real scheduler."""
 
 import json
+import signal
 
 import pytest
 
 from nomad_gpu.cluster import reports, rescue, rescue_waiting, spare, status
 from nomad_gpu.cluster.rescue import RescueOptions, Rescuer
+from tests.support import jobs
 from tests.support import made_up_nodes as made
+from tests.support.gpu_tasks import gpu_memory
 from tests.support.made_up_nodes import block, constraint, group, task
 from tests.support.made_up_pool import GIB, MODEL, PoolNode, without_pool
 from tests.support.processes import cli
@@ -228,3 +231,80 @@ def test_rescue_leaves_a_waiting_task_that_keeps_coming_back(server, monkeypatch
     lose_a_race(full)
     PoolNode(server, "empty", 1)  # the scheduler prefers the fuller node
     assert rescue_once(server)[2] == [("left", "late")] + [("moved", "late")] * 3
+
+
+def test_under_a_real_agent(new_cluster, repository):
+    """Two GPUs: one gets two shares, and the other a whole job that a third share waits for."""
+    two_gpus = {"ignored_gpu_ids": ["0000:41:00.0", "0000:61:00.0"]}
+    cluster = new_cluster(two_gpus | {"memory_on_demand": True})
+    server, (client,), token = cluster.server, cluster.clients, cluster.token
+    policy = (repository / "examples/status.policy.hcl").read_text()
+    outsider = cluster.token_with("team", policy.replace('"default"', '"team"'))
+
+    def submit(job_id, device):
+        hcl = jobs.shell_job("echo $NOMAD_GPU_UUIDS; exec sleep 600", device)
+        return server.submit(hcl.replace("reschedule { attempts = 0 }", ""), job_id)
+
+    def shown(used_token):
+        gpus = cluster.report(used_token).gpus
+        return sorted((gpu.state, gpu.ids_held, gpu.id_count, gpu.gib_free) for gpu in gpus)
+
+    for job_id, gib in (("a", 30), ("b", 10)):
+        submit(job_id, gpu_memory(gib))
+    uuid = jobs.output(server, jobs.wait_until_running(server, "a")[0])
+    jobs.wait_until_running(server, "b")
+    expected = [("free", 0, 1, None), ("held", 40, 47, 7)]
+    server.wait_for(lambda: shown(token) == shown(outsider) == expected, "true counts")
+    jobs.wait_until_blocked(server, submit("pair", 'device "nvidia/gpu" { count = 2 }'))
+    assert "1 GPU serves shares now" in cluster.run(token, "why", "pair").stdout
+    server.api("job/pair", "DELETE")
+
+    # The servers cannot learn of the first placement while the client is frozen.
+    client.process.send_signal(signal.SIGSTOP)
+    try:
+        for job_id, device in (("late", gpu_memory(20)), ("whole", jobs.ONE_GPU)):
+            submit(job_id, device)
+            server.wait_for(lambda job_id=job_id: server.allocations(job_id), "its placement")
+    finally:
+        client.process.send_signal(signal.SIGCONT)
+    (waiting,) = server.wait_for(lambda: cluster.report(token).waiting, "the share to wait")
+    assert (waiting.job_id, waiting.node) == ("late", client.name)
+    (verdict,) = json.loads(cluster.run(token, "why", "late", "--json").stdout)["verdicts"]
+    assert verdict["cause"] == "waiting-for-gpu"
+    assert "more than 7 free; in use by default/a, default/b, default/whole" in verdict["what"]
+
+    client.sandbox.machine.xid(client.sandbox.machine.uuids.index(uuid), 79)
+    server.wait_for(lambda: shown(token) == [("held", 1, 1, None), ("out", 40, 47, 0)], "the fault")
+    result = cluster.run(token, "rescue", "--once", "--json", "--max-failed=1")
+    watching, *events = map(json.loads, result.stdout.splitlines())
+    assert (result.returncode, watching["message"]) == (0, "watching 2 GPUs")
+    moves = sorted((each["event"], each["holder"]["job_id"], each["gpu"]) for each in events)
+    assert moves == [("moved", "a", uuid), ("moved", "b", uuid)]
+
+
+@pytest.mark.extended
+def test_a_real_waiting_task_is_moved_and_spends_no_attempt(new_cluster):
+    one_gpu = {"ignored_gpu_ids": ["0000:21:00.0", "0000:41:00.0", "0000:61:00.0"]}
+    cluster = new_cluster(*[one_gpu | {"memory_on_demand": True}] * 2)
+    server, (full, idle) = cluster.server, cluster.clients
+
+    def set_eligibility(client, value):
+        server.api(f"node/{client.node()['ID']}/eligibility", "POST", {"Eligibility": value})
+
+    # The scheduler prefers the fuller node, so this one must hold more than the other will.
+    set_eligibility(full, "ineligible")
+    jobs.start(server, jobs.shell_job("exec sleep 600", "", count=3))
+    set_eligibility(idle, "ineligible")
+    set_eligibility(full, "eligible")
+    share = jobs.shell_job("true", gpu_memory(10)).replace("reschedule { attempts = 0 }", "")
+    server.submit(share, "late")
+    server.wait_for(lambda: server.allocations("late"), "its placement")
+    jobs.start(server, jobs.shell_job("exec sleep 600"))
+    server.wait_for(lambda: cluster.report(cluster.token).waiting, "the share to wait")
+    set_eligibility(idle, "eligible")
+    server.wait_for(
+        lambda: "moved" in cluster.run(cluster.token, "rescue", "--once").stdout, "a move", 120
+    )
+    (ended,) = server.wait_for(lambda: jobs.in_state(server, "late", "complete"), "it", 120)
+    assert (ended["NodeName"], ended["RescheduleTracker"]) == (idle.name, None)
+    assert len(server.allocations("late")) == 2

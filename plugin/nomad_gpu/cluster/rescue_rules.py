@@ -13,8 +13,7 @@ from nomad_gpu.cluster import shares
 from nomad_gpu.cluster.rescue_history import MAX_MOVES, MoveHistory, PhysicalGpu
 from nomad_gpu.health import reasons
 from nomad_gpu.health.reasons import Effect
-from nomad_gpu.pool.groups import VENDOR
-from nomad_gpu.pool.ids import is_share, uuid_of
+from nomad_gpu.pool.ids import uuid_of
 
 # The slot of a younger task may have been given another GPU than the servers yet know.
 MIN_TASK_AGE_SECONDS = 15.0
@@ -77,23 +76,21 @@ def failed_devices(node: NomadNode) -> dict[DeviceKey, FailedDevice]:
     """Empty unless the node is ready: what the servers know of a node that is down is stale."""
     if node.status != "ready":
         return {}
-    failed, addresses = {}, dict[str, str | None]()
-    # Share groups come last, so that a share gets the PCI address that its GPU counts under.
-    for group in sorted(node.groups, key=shares.is_share_group):
-        for instance in (group.instances or ()) if group.vendor == VENDOR else ():
+    failed, share_ids = {}, shares.by_gpu(node)
+    for group in shares.gpu_groups(node):
+        for instance in group.instances or ():
             if instance.healthy or not _CODES_THAT_MOVE.intersection(instance.codes):
                 continue
-            if is_share(instance.id) and not instance.uuid:  # it has no GPU that could have failed
-                continue
-            uuid = instance.uuid or instance.id
-            failed[node.id, group.key, instance.id] = FailedDevice(
+            device = FailedDevice(
                 node_id=node.id,
                 node=node.name,
-                uuid=uuid,
-                pci_address=addresses.setdefault(uuid, _pci_address(instance)),
+                uuid=instance.uuid or instance.id,
+                pci_address=_pci_address(instance),
                 codes=tuple(instance.codes),
                 description=instance.health_description,
             )
+            for key in ((group.key, instance.id), *share_ids.get(device.uuid, ())):
+                failed[node.id, *key] = device
     return failed
 
 

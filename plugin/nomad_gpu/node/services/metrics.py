@@ -30,6 +30,7 @@ def families(status: Status, holds: Iterable[Hold] = ()) -> Iterator[Metric]:
     yield from _holders(status)
     yield _parts_held(status, holds)
     yield from _memory(status.devices)
+    yield from _shares(status)
     yield from _readings(status.devices)
     memory = _gauge("allocation_memory_bytes", "Memory that an allocation holds.", "alloc_id")
     for device in status.devices:
@@ -186,6 +187,16 @@ def _memory(devices: tuple[DeviceStatus, ...]) -> Iterator[Metric]:
         for holder, count in counts.items():
             overruns.add_metric(_labels(device, holder), count)
     yield from (offered, others, held, overruns, size, when)
+
+
+def _shares(status: Status) -> Iterator[Metric]:
+    serving = _gauge("serves_shares", "1 while a whole GPU is kept for tasks by the GiB.")
+    for device in status.devices:
+        serving.add_metric(_labels(device), device.serves_shares)
+    waiting = GaugeMetricFamily("nomad_gpu_waiting_tasks", "Placed tasks that wait for a GPU.")
+    if not status.holders_unknown:
+        waiting.add_metric([], len({(each.holder, each.task) for each in status.waiting}))
+    yield from (serving, waiting)
 
 
 def _readings(devices: tuple[DeviceStatus, ...]) -> Iterator[Metric]:

@@ -1,4 +1,4 @@
-"""The part of a GPU that each holder has, which the dashboard's GPU-hours go by."""
+"""The metrics of who has how much of a GPU."""
 
 import pytest
 from msgspec.structs import replace
@@ -18,6 +18,12 @@ IN_MIG = replace(
 )
 
 
+def samples(rig, name):
+    status = status_of(rig.snapshot, rig.state.measurements, rig.now)
+    families = metrics.families(status, rig.snapshot.pool.holds or ())
+    return next(family.samples for family in families if family.name == f"nomad_gpu_{name}")
+
+
 @pytest.mark.parametrize(
     ("gpu", "config", "held", "expected"),
     [
@@ -33,9 +39,22 @@ def test_a_holder_has_its_part_of_the_memory(gpu, config, held, expected):
     rig = StateRig(gpu, holds=[], **config)
     listings = {key: rig.snapshot.pool.by_id[key].listing for key in held}
     rig.read(*(hold(key, each.name, group_type=each.type) for key, each in listings.items()))
-    status = status_of(rig.snapshot, rig.state.measurements, rig.now)
-    families = {each.name: each for each in metrics.families(status, rig.snapshot.pool.holds)}
-    ratios, holders = (families[f"nomad_gpu_{name}"].samples for name in ("held_ratio", "held"))
+    ratios, holders = samples(rig, "held_ratio"), samples(rig, "held")
     assert [sample.value for sample in ratios] == pytest.approx(expected)
     # The dashboard takes the two series for one holder only if their labels are the same.
     assert all(sample.labels in [each.labels for each in holders] for sample in ratios)
+
+
+def test_a_gpu_that_serves_shares_is_healthy_and_its_waiting_tasks_are_counted():
+    rig = StateRig(GPU, holds=[], memory_on_demand=True)
+
+    def values():
+        names = "healthy", "unhealthy_info", "serves_shares", "waiting_tasks"
+        return [[sample.value for sample in samples(rig, name)] for name in names]
+
+    assert values() == [[1], [], [0], [0]]
+    ids = "share-0::0", "share-0::1"
+    rig.read(*(hold(key, "Model share-0", group_type="gpu-memory", reserved=False) for key in ids))
+    assert values() == [[1], [], [1], [1]]
+    rig.holds = None
+    assert not samples(rig.read(), "waiting_tasks")
