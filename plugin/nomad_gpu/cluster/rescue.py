@@ -229,12 +229,13 @@ class Rescuer:
                 events.append(while_waiting("left", waiting, "left", reason))
             elif job and may_move:
                 has_room, why_none = self._elsewhere.check(allocation, job, now)
-                self._has_more_to_move |= not why_none
                 try:
                     if has_room:
                         self._stop_waiting(waiting, job)
                         may_move = False
+                    self._has_more_to_move |= not why_none
                 except RefusedError as error:
+                    self._is_held_back = True
                     events.append(while_waiting("not-moved", waiting, "cannot move", str(error)))
         return events
 

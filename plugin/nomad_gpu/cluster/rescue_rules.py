@@ -189,7 +189,9 @@ class RescueRules:
             # A drain marks an allocation in the same way, but may have done so before the fault.
             stopped_at = allocation.modify_time / 1e9
             after_fault = stopped_at >= self._sound_at[device.physical_gpu] - _CLOCK_SKEW_SECONDS
-            if allocation.desired_transition.migrate and after_fault:
+            # One that was stopped while it waited for a GPU has only the IDs of this one's shares.
+            has_run = any(each.first_started for each in (allocation.task_states or {}).values())
+            if allocation.desired_transition.migrate and after_fault and has_run:
                 self._history.record(allocation, device.physical_gpu, stopped_at)
         self._history.forget_old({device.physical_gpu for device in failed}, now)
         known = self._history.gpus | {candidate.device.physical_gpu for candidate in candidates}

@@ -153,6 +153,7 @@ def test_mig_devices_count_as_their_gpu_in_the_limit_too():
         ([moved(1), moved(0, ID="beside", Name="job.main[1]")], False),
         ([moved(1), moved(2, Namespace="other")], False),
         ([moved(1), moved(3)], False),  # as by a drain, off a GPU that is healthy
+        ([moved(1, age=0), moved(2, age=0)], False),  # they never ran
     ],
 )
 def test_a_replacement_is_left_once_its_job_was_moved_off_two_failed_gpus(earlier, is_left):
