@@ -14,6 +14,10 @@ from tests.support.made_up_nodes import block, constraint, group, task
 from tests.support.made_up_pool import GIB, MODEL, PoolNode, without_pool
 from tests.support.processes import cli
 
+WITH_AND_WITHOUT_SLOTS = pytest.mark.parametrize(
+    "slots", [False, pytest.param(True, marks=pytest.mark.extended)]
+)
+
 
 def share(gib, *constraints):
     return block("nvidia/gpu-memory", gib, constraints)
@@ -67,7 +71,7 @@ def rescue_once(server, *, max_failed=16, dry_run=False):
     return succeeded, events[0].message, outcomes
 
 
-@pytest.mark.parametrize("slots", [False, True])
+@WITH_AND_WITHOUT_SLOTS
 def test_status_counts_each_gpu_once_and_rescue_moves_only_a_failed_gpus_shares(server, slots):
     node = PoolNode(server, "only", 5, slots=slots)
     for job_id, gib, gpu in (("a", 10, 0), ("b", 25, 0), ("c", 30, 1)):
@@ -103,7 +107,7 @@ def test_status_counts_each_gpu_once_and_rescue_moves_only_a_failed_gpus_shares(
     assert rescue_once(server, max_failed=1)[2] == [("moved", "a"), ("moved", "b")]
 
 
-@pytest.mark.parametrize("slots", [False, True])
+@WITH_AND_WITHOUT_SLOTS
 def test_why_names_the_jobs_that_keep_gpus_in_the_other_form(server, slots):
     node = PoolNode(server, "only", 2, slots=slots)
     node.run("a", share(10), 0)
@@ -194,6 +198,7 @@ def test_a_task_that_waits_on_its_node_is_shown_as_that(server):
     assert "it should start within 30 s" in why(server, "late")[1]
 
 
+@pytest.mark.extended
 def test_a_whole_job_that_was_placed_on_a_gpu_with_shares_waits_too(server):
     node = PoolNode(server, "only", 1)
     node.run("share", share(10), 0, relist=False)
@@ -225,6 +230,7 @@ def test_rescue_moves_a_waiting_task_only_to_sure_room(server, monkeypatch):
     assert (replacement["NodeName"], replacement["RescheduleTracker"]) == ("other", None)
 
 
+@pytest.mark.extended
 def test_rescue_leaves_a_waiting_task_that_keeps_coming_back(server, monkeypatch):
     monkeypatch.setattr(rescue_waiting, "MIN_AGE_SECONDS", 0)
     full = PoolNode(server, "full", 1)

@@ -26,7 +26,7 @@ def without_pool(name, gpus, by_the_gib=0):
 class PoolNode:
     def __init__(self, server, name, gpus, *, slots=False):
         self.server, self.node, self.slots = server, made.node(name), slots
-        self.uuids = [f"GPU-{uuid4()}" for _ in range(gpus)]
+        self.uuids = sorted(f"GPU-{uuid4()}" for _ in range(gpus))
         self.faults = {}  # a code, by the GPU's index
         self.returning = set()  # the indexes of GPUs whose last share has just ended
         self._gpu_of = {}  # by a share's job ID: its GPU's index, or None if it waits

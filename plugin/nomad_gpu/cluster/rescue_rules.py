@@ -89,8 +89,8 @@ def failed_devices(node: NomadNode) -> dict[DeviceKey, FailedDevice]:
                 codes=tuple(instance.codes),
                 description=instance.health_description,
             )
-            for key in ((group.key, instance.id), *share_ids.get(device.uuid, ())):
-                failed[node.id, *key] = device
+            for key, device_id in ((group.key, instance.id), *share_ids.get(device.uuid, ())):
+                failed[node.id, key, device_id] = device
     return failed
 
 
