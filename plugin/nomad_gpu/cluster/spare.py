@@ -1,9 +1,9 @@
 """Makes sure that there is room for an allocation's replacement.
 
-One that waits on its node for a GPU gains nothing by a move without that. A batch allocation may be
-lost. Before 1.11.2, Nomad takes a stopped batch allocation that it has not replaced for one that
-has finished. So if the replacement finds no room at once, the job ends, and is shown as complete.
-The fix is Nomad's commit 0cef49eb41.
+An allocation that waits on its node for a GPU is moved only to such room. So is a batch allocation
+before Nomad 1.11.2, which takes a stopped one that it has not replaced for one that has finished.
+If the replacement finds no room at once, the job ends, and is shown as complete. The fix is Nomad's
+commit 0cef49eb41.
 """
 
 from collections.abc import Collection
