@@ -1,18 +1,26 @@
 """Nodes, allocations, evaluations and stats, as Nomad's API gives them."""
 
 import re
-from collections.abc import Iterator
-from datetime import datetime
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from nomad_gpu.api.jobs import Lifecycle, Network, Port
 from nomad_gpu.api.record import Record
 from nomad_gpu.health import reasons
+from nomad_gpu.pool.ids import is_share, is_slot, uuid_in_description, uuid_of
 
 GroupKey = tuple[str, str, str]  # vendor, type and name
+DeviceId = tuple[GroupKey, str]
 # The client statuses in which an allocation has its devices, even if the servers want it stopped.
 LIVE_STATUSES = ("pending", "running", "unknown")
+
+
+def moment(unix_nanoseconds: int) -> datetime:
+    """One of Nomad's times, to the microsecond."""
+    return datetime.fromtimestamp(unix_nanoseconds / 1e9, UTC)
 
 
 class DeviceAttribute(Record):
@@ -48,17 +56,40 @@ class DeviceInstance(Record):
 
     @property
     def codes(self) -> list[str]:
-        """The reason codes with which nomad-gpu ends an unhealthy device's description.
+        """The reason codes with which nomad-gpu ends a device's description.
 
         Other plugins give none.
         """
         suffix = re.search(r" \[([a-z0-9,-]+)\]\Z", self.health_description)
-        return suffix[1].split(",") if suffix and not self.healthy else []
+        return suffix[1].split(",") if suffix else []
+
+    @property
+    def uuid(self) -> str | None:
+        """Of its GPU or MIG device. None for a healthy slot, and for a share that has no GPU."""
+        if is_slot(self.id) or is_share(self.id):
+            return uuid_in_description(self.health_description)
+        return uuid_of(self.id)
+
+    @property
+    def serves_shares(self) -> bool:
+        """Whether it is a whole GPU that has shares, or is passing to or from them."""
+        return reasons.BY_THE_GIB.code in self.codes
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether its task waits on the node for a GPU."""
+        return reasons.WAITING_FOR_GPU.code in self.codes
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it takes new work, if only as shares."""
+        return self.healthy or self.codes == [reasons.BY_THE_GIB.code]
 
     @property
     def is_changing(self) -> bool:
         """Whether it is unhealthy only because it waits for a new group or ID."""
-        return bool(self.codes) and reasons.CHANGING.issuperset(self.codes)
+        codes = set(self.codes) - {reasons.BY_THE_GIB.code}
+        return bool(codes) and codes <= reasons.CHANGING
 
 
 class NodeDeviceGroup(Record):
@@ -71,6 +102,11 @@ class NodeDeviceGroup(Record):
     @property
     def key(self) -> GroupKey:
         return self.vendor, self.type, self.name
+
+    def attribute(self, name: str) -> str | None:
+        """Its value, as text."""
+        value = (self.attributes or {}).get(name)
+        return None if value is None else str(value)
 
 
 class _Cpu(Record):
@@ -150,6 +186,10 @@ class NomadNode(Record):
     def groups(self) -> list[NodeDeviceGroup]:
         return (self.node_resources and self.node_resources.devices) or []
 
+    def with_groups(self, groups: Iterable[NodeDeviceGroup]) -> "NomadNode":
+        resources = replace(self.node_resources or NodeResources(), devices=list(groups))
+        return replace(self, node_resources=resources)
+
     @property
     def closed(self) -> str | None:
         """The state in which the node gets no new work, such as "draining". None if it does."""
@@ -215,13 +255,20 @@ class Allocation(Record):
     client_status: str = "running"
     desired_status: str = "run"
     desired_transition: _Transition = field(default_factory=_Transition)
-    modify_time: int = 0  # in Unix nanoseconds
+    create_time: int = 0  # in Unix nanoseconds, as is the next
+    modify_time: int = 0
     allocated_resources: AllocatedResources | None = None
     task_states: dict[str, TaskState] | None = None
 
     @property
     def job_key(self) -> tuple[str, str]:
         return self.namespace, self.job_id
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether it has not ended, and nobody has asked Nomad to stop it."""
+        is_stopped = self.desired_status != "run" or self.desired_transition.migrate
+        return not is_stopped and self.client_status in LIVE_STATUSES
 
     @property
     def devices(self) -> Iterator[tuple[str, GroupKey, str]]:
@@ -247,7 +294,9 @@ class Evaluation(Record):
     namespace: str = "default"
     status: str = ""
     triggered_by: str = ""
+    create_index: int = 0
     modify_index: int = 0
+    create_time: int = 0  # in Unix nanoseconds
     failures: dict[str, PlacementFailure] | None = field(name="FailedTGAllocs", default=None)
 
     @property
@@ -258,6 +307,10 @@ class Evaluation(Record):
         `IsBatchQueue` in nomad/structs/eval.go.
         """
         return self.status == "pending" and self.triggered_by == "job-register"
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.status == "blocked" or self.is_queued
 
 
 class _ServerTags(Struct):

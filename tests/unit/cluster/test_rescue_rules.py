@@ -122,7 +122,7 @@ def test_the_rate_counts_moves_by_any_copy():
     moved_by_other = allocation(0, DesiredTransition={"Migrate": True}, ModifyTime=NOW * 10**9)
     allocations = moved_by_other, allocation(1), allocation(2)
     first = decide(failed, *allocations, rules=rules, max_failed=3)
-    rules.record_move(first.move[0], NOW)
+    rules.record_move(first.move[0].allocation, NOW)
     allowed_later = [
         decide(failed, *allocations, rules=rules, now=NOW + seconds, max_failed=3).moves_allowed
         for seconds in (59, 60)
@@ -153,6 +153,7 @@ def test_mig_devices_count_as_their_gpu_in_the_limit_too():
         ([moved(1), moved(0, ID="beside", Name="job.main[1]")], False),
         ([moved(1), moved(2, Namespace="other")], False),
         ([moved(1), moved(3)], False),  # as by a drain, off a GPU that is healthy
+        ([moved(1, age=0), moved(2, age=0)], False),  # they never ran
     ],
 )
 def test_a_replacement_is_left_once_its_job_was_moved_off_two_failed_gpus(earlier, is_left):
