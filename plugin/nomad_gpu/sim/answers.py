@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nomad_gpu.sim.library import SOURCE
+from nomad_gpu.sim.library import LIMIT_CALLS, has_limits, source_text
 from nomad_gpu.sim.spec import Gpu, Process, Slice, Spec
 
 INVALID_ARGUMENT = 2
@@ -22,6 +22,7 @@ FUNCTION_NOT_FOUND = 13
 CORRUPTED_INFOROM = 14
 GPU_IS_LOST = 15
 RESET_REQUIRED = 16
+OPERATING_SYSTEM = 17
 VERSION_MISMATCH = 18
 ARGUMENT_VERSION_MISMATCH = 25
 UNKNOWN = 999
@@ -37,7 +38,7 @@ _ALL_EVENTS = 0x1 | EVENT_DOUBLE_BIT_ECC | EVENT_XID | EVENT_UNAVAILABLE | EVENT
 
 # The C source is the one list of the functions that the library exports.
 CALLS = sorted(
-    set(re.findall(r"^(?:[A-Z]+\(|int )(nvml\w+)", SOURCE.read_text(), re.MULTILINE))
+    set(re.findall(r"^(?:[A-Z]+\(|int )(nvml\w+)", source_text(), re.MULTILINE))
     - {"nvmlInit_v2"}
 )
 _WITHOUT_HANDLE = ("nvmlDeviceGetCount", "nvmlDeviceGetHandleBy")
@@ -105,6 +106,7 @@ def _gpu(spec: Spec, index: int, gpu: Gpu) -> Iterator[Answer]:
     yield from _links(spec, gpu)
     yield from _events(gpu_handle, gpu)
     yield from _mig(spec, gpu_handle, gpu)
+    yield from _limits(spec, gpu_handle, gpu)
     if gpu.pci_address:
         yield _query("PciInfo_v3", (gpu_handle,), _pci(gpu.pci_address))
     if gpu.fabric_state is not None:
@@ -124,8 +126,7 @@ def _device(own_handle: int, device: Gpu | Slice, name: str, otherwise: int) -> 
     if device.memory_mib is not None:
         # The first version of the call counts what the driver reserves as used.
         reserved = device.memory_reserved_mib if isinstance(device, Gpu) else 0
-        listed = sum(process.memory_mib or 0 for process in device.processes)
-        in_use = device.memory_used_mib or min(listed, device.memory_mib - reserved)
+        in_use = _mib_in_use(device, device.memory_mib - reserved)
         memory = _usage(device.memory_mib, reserved + in_use)
         yield _query("MemoryInfo", (own_handle,), memory)
         apart = memory[:8] + _bytes(reserved) + memory[8:16] + _bytes(in_use)
@@ -133,6 +134,25 @@ def _device(own_handle: int, device: Gpu | Slice, name: str, otherwise: int) -> 
     if device.bar1_mib is not None:
         used = device.bar1_used_mib if isinstance(device, Gpu) else 0
         yield _query("BAR1MemoryInfo", (own_handle,), _usage(device.bar1_mib, used))
+
+
+def _mib_in_use(device: Gpu | Slice, most: float) -> float:
+    listed = sum(process.memory_mib or 0 for process in device.processes)
+    return device.memory_used_mib or min(listed, most)
+
+
+def _limits(spec: Spec, gpu_handle: int, gpu: Gpu) -> Iterator[Answer]:
+    """What memory_limits.c needs to know of a GPU: by its handle for NVML, and its UUID for CUDA."""
+    if gpu.memory_mib is None or gpu.mig:
+        return
+    backend = spec.memory_limits if has_limits(spec.driver_version) else "off"
+    usable = gpu.memory_mib - gpu.memory_reserved_mib
+    card = _pointer(gpu_handle) + _pointer(("off", "misc", "dmem").index(backend))
+    card += _bytes(gpu.memory_mib) + _bytes(max(usable - _mib_in_use(gpu, usable), 0))
+    for name in (gpu_handle, gpu.uuid):
+        yield Answer("card", (name,), ((0, card),))
+    for call in LIMIT_CALLS:
+        yield Answer(call, (gpu_handle,))
 
 
 def _processes(spec: Spec, own_handle: int, device: Gpu | Slice) -> Iterator[Answer]:

@@ -16,6 +16,24 @@ from nomad_gpu.sim.cache import cache_dir
 SONAME = "libnvidia-ml.so.1"
 PREBUILT_VARIABLE = "NOMAD_GPU_SIM_LIBRARY"
 SOURCE = Path(__file__).with_name("nvml.c")
+# The functions that came with R615. An older driver's library does not export them.
+LIMIT_CALLS = ("nvmlDeviceSetMemoryLimits_v1", "nvmlDeviceGetMemoryLimits_v1")
+
+
+def source_text() -> str:
+    """nvml.c, and the file that it includes."""
+    return SOURCE.read_text() + SOURCE.with_name("memory_limits.c").read_text()
+
+
+def has_limits(version: str | None) -> bool:
+    return bool(version and int(version.partition(".")[0]) >= 615)
+
+
+def for_version(built: bytes, version: str) -> bytes:
+    """The library as this driver has it. A function is taken out by spoiling its name."""
+    for name in () if has_limits(version) else LIMIT_CALLS:
+        built = built.replace(name.encode(), b"_" * len(name))
+    return built
 
 
 def find_or_build() -> Path:
@@ -27,7 +45,7 @@ def find_or_build() -> Path:
     packaged = SOURCE.with_name(SONAME)
     if packaged.is_file():
         return packaged
-    digest = hashlib.sha256(SOURCE.read_bytes()).hexdigest()[:16]
+    digest = hashlib.sha256(source_text().encode()).hexdigest()[:16]
     cached = cache_dir() / f"nvml-{platform.machine()}-{digest}" / SONAME
     if not cached.is_file():
         build(cached)

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from os.path import getmtime
 from pathlib import Path
 from typing import Any, Self
 
@@ -43,7 +44,7 @@ class Machine:
         machine = cls(folder)
         if folder.exists() and any(folder.iterdir()):
             raise Error(f"{folder} is not empty", "give the simulator a new directory")
-        for name in ("lib", driver_files.PROC, driver_files.SYSFS):
+        for name in ("lib", "limits", driver_files.PROC, driver_files.SYSFS):
             (folder / name).mkdir(parents=True)
         shutil.copyfile(built, folder / "library")
         (folder / "events").touch()
@@ -158,6 +159,20 @@ class Machine:
             totals = {c: sum(counts[table.counter(c, g)] for g in scope) for c in answers.CALLS}
         return +Counter(totals)
 
+    def limits(self, gpu: int) -> dict[str, tuple[int, int]]:
+        """The last soft and hard limit that was set on each cgroup, in bytes, by the cgroup's path.
+
+        Cgroups that have gone are included, since under dmem their ancestors keep the soft limit.
+        """
+        files = (self.folder / "limits").glob(f"{answers.handle(self._gpu(gpu))}-*")
+        records = (file.read_text().split(maxsplit=2) for file in sorted(files, key=getmtime))
+        return {path: (int(soft), int(hard)) for soft, hard, path in filter(None, records)}
+
+    def drop_limits(self) -> None:
+        """Forget every limit, as the driver does for a GPU that nobody has open."""
+        for file in (self.folder / "limits").iterdir():
+            file.unlink()
+
     def loads(self) -> int:
         """How many processes have loaded the library."""
         with self._counters() as counts:
@@ -200,7 +215,8 @@ class Machine:
             return
         name = f"libnvidia-ml.so.{version}"
         if not self.library.with_name(name).exists():
-            self._write(f"lib/{name}", (self.folder / "library").read_bytes())
+            built = (self.folder / "library").read_bytes()
+            self._write(f"lib/{name}", library.for_version(built, version))
         link = self.folder / "new"
         link.symlink_to(name)
         link.replace(self.library)

@@ -170,7 +170,6 @@ QUERY(nvmlDeviceGetIndex, "n")
 QUERY(nvmlDeviceGetMinorNumber, "n")
 QUERY(nvmlDeviceGetPciInfo_v3, "n")
 QUERY(nvmlDeviceGetMemoryInfo, "n")
-QUERY(nvmlDeviceGetMemoryInfo_v2, "nv")
 QUERY(nvmlDeviceGetBAR1MemoryInfo, "n")
 QUERY(nvmlDeviceGetPowerUsage, "n")
 QUERY(nvmlDeviceGetPowerManagementLimit, "n")
@@ -335,25 +334,46 @@ int nvmlEventSetFree(struct event_set *set) {
     return OK;
 }
 
+#include "memory_limits.c"
+
 /* Just enough of libcuda.so.1, which is this file under another name. It cannot run PTX: every
  * kernel writes each thread's number, squared, to the array that is its one argument. */
 enum { WORKS, MISCOUNTS, HANGS };
 static uint32_t cuda_fate;
 
-static int cuda_query(const char *name) {
-    char key[KEY_SIZE];
+static char *cuda_key(char *key, const char *name) {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
-    snprintf(key, sizeof key, "%s %s", name, visible ? visible : "");
-    return look_up(key, (void *[]){&cuda_fate}, SIZE_MAX).code;
+    snprintf(key, KEY_SIZE, "%s %s", name, visible ? visible : "");
+    return key;
 }
+
+static int cuda_query(const char *name) {
+    return look_up(cuda_key((char[KEY_SIZE]){0}, name), (void *[]){&cuda_fate}, SIZE_MAX).code;
+}
+
+static struct card cuda_card(void) { return card_at(cuda_key((char[KEY_SIZE]){0}, "card")); }
 
 int cuInit(unsigned flags) { return cuda_query("cuInit"); }
 int cuDeviceGet(int *device, int ordinal) { return (*device = ordinal) ? 101 : OK; }
 int cuCtxCreate_v2(void **context, unsigned flags, int device) { return cuda_query("cuCtxCreate"); }
 int cuModuleLoadData(void **module, char *ptx) { return strstr(*module = ptx, ".entry") ? OK : 218; }
 int cuModuleGetFunction(void **found, char *ptx, char *name) { return strstr(ptx, name) ? OK : 500; }
-int cuMemAlloc_v2(void **memory, size_t size) { return (*memory = calloc(1, size)) ? OK : 2; }
 int cuMemcpyDtoH_v2(void *to, void *from, size_t size) { return !memcpy(to, from, size); }
+
+int cuMemAlloc_v2(void **memory, size_t size) {
+    struct card card = cuda_card();
+    if ((card.total && size > card.free) || !charge(&card, size)) return 2;
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE; /* a GPU may have more than the host */
+    return (*memory = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, -1, 0)) == MAP_FAILED ? 2 : OK;
+}
+
+int cuMemGetInfo_v2(size_t *free, size_t *total) {
+    struct card card = cuda_card();
+    shrink_to_limit(&card, &(uint64_t){0});
+    *free = card.free;
+    *total = card.total;
+    return OK;
+}
 
 int cuLaunchKernel(void *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned threads,
                    unsigned y, unsigned z, unsigned shared, void *stream, uint32_t ***arguments) {

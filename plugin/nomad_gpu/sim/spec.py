@@ -151,6 +151,7 @@ class Spec(_Table):
     kernel_log: bool = True
     nvswitches: Annotated[int, Meta(ge=0, le=16)] = 0
     confidential: Literal["off", "not-ready", "ready"] = "off"
+    memory_limits: Literal["misc", "dmem", "off"] = "misc"  # how a driver from R615 keeps them
     attach_at_init: bool = False  # whether a plain init stalls or hangs as handle look-ups do
     wide_process_entries: bool = False  # as the first R535 drivers have, unlike nvml.h
     gpus: Annotated[list[Gpu], Meta(max_length=MAX_GPUS)] = []
