@@ -31,6 +31,7 @@ class Grants(NamedTuple):
     numbers: dict[str, DeviceNumbers]  # by stable ID
     identities: Mapping[str, GpuIdentity] = {}  # by the device's UUID. 0.1.0 wrote none
     tasks: Mapping[str, list[str]] = {}  # device IDs, by `task_key`. 0.2.0 wrote none
+    sizes: Mapping[str, int] = {}  # in bytes, of the IDs whose memory the driver is to limit
 
 
 def new_token() -> str:
@@ -82,6 +83,16 @@ def task_key(allocation_id: str, task: str) -> str:
     return f"{allocation_id}/{task}"
 
 
+def memory_limits(grants: Grants, device_ids: Collection[str]) -> dict[str, int]:
+    """By UUID, the bytes that these IDs add up to, on each GPU where all of them have a size."""
+    limits: dict[str, int] = {}
+    for device_id in device_ids:
+        uuid = grants.numbers[device_id].uuid
+        limits[uuid] = limits.get(uuid, 0) + grants.sizes.get(device_id, 0)
+    unlimited = {grants.numbers[key].uuid for key in device_ids if key not in grants.sizes}
+    return {uuid: size for uuid, size in limits.items() if uuid not in unlimited}
+
+
 def only_held(device_ids: dict[str, list[str]], held: set[str] | None) -> dict[str, list[str]]:
     """The grants that still have a held ID. With holders unknown, that is all of them."""
     return {key: ids for key, ids in device_ids.items() if held is None or held.intersection(ids)}
@@ -95,7 +106,7 @@ def load(state_dir: str) -> Grants:
 def encode(grants: Grants) -> dict[str, Any]:
     """What the file is to hold. Raises OSError."""
     content = {"grants": grants.device_ids, "boot_id": files.boot_id(), "devices": grants.numbers}
-    return content | {"cards": grants.identities, "tasks": grants.tasks}
+    return content | {"cards": grants.identities, "tasks": grants.tasks, "sizes": grants.sizes}
 
 
 def decode(content: Mapping[str, Any], boot_id: str) -> Grants:
@@ -111,11 +122,14 @@ def decode(content: Mapping[str, Any], boot_id: str) -> Grants:
     identities = content.get("cards", {})
     if not (isinstance(identities, dict) and all(map(_is_identity, identities.values()))):
         raise ValueError("its GPUs are malformed")
+    sizes = content.get("sizes", {})
+    if not (isinstance(sizes, dict) and all(map(_is_size, sizes.values()))):
+        raise ValueError("its sizes are malformed")
     if content.get("boot_id") != boot_id:
         return Grants(device_ids, {}, {}, tasks)
     numbers = {key: DeviceNumbers(*fields) for key, fields in devices.items()}
     gpus = {key: GpuIdentity(*fields) for key, fields in identities.items()}
-    return Grants(device_ids, numbers, gpus, tasks)
+    return Grants(device_ids, numbers, gpus, tasks, sizes)
 
 
 def _are_ids(value: object) -> bool:
@@ -131,6 +145,10 @@ def _are_numbers(value: object) -> bool:
         and bool(_UUID.fullmatch(uuid))
         and all(number is None or (type(number) is int and number >= 0) for number in numbers)
     )
+
+
+def _is_size(value: object) -> bool:
+    return type(value) is int and 0 < value < 2**40
 
 
 def _is_identity(value: object) -> bool:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from nomad_gpu.gpu.model import LoggedXid
 from nomad_gpu.health.reasons import Reason
-from nomad_gpu.node.snapshot import Confinement
+from nomad_gpu.node.snapshot import Confinement, DriverLimits
 from nomad_gpu.node.stored import Release
 from nomad_gpu.nvml.protocol import Message
 from nomad_gpu.pool.groups import ListedDevice
@@ -75,6 +75,10 @@ class GrantsWritten(_Event, frozen=True):
 
 class ConfinementChanged(_Event, frozen=True):
     confinement: Confinement
+
+
+class DriverLimitsChecked(_Event, frozen=True):
+    limits: DriverLimits
 
 
 class MemoryMeasured(_Event, frozen=True):
@@ -156,6 +160,7 @@ Event = (
     | UvmChecked
     | GrantsWritten
     | ConfinementChanged
+    | DriverLimitsChecked
     | MemoryMeasured
     | StatsRequested
     | SlotsRequested

@@ -26,6 +26,7 @@ from nomad_gpu.node.feed import Feed
 from nomad_gpu.node.reserve import Reserver
 from nomad_gpu.node.services import fault_notices, kernel_log, uvm
 from nomad_gpu.node.services.driver import DriverService
+from nomad_gpu.node.services.driver_limits import DriverLimiter
 from nomad_gpu.node.services.grants import GrantWriter
 from nomad_gpu.node.services.holders import HolderService
 from nomad_gpu.node.services.memory_limits import MemoryLimiter
@@ -98,6 +99,7 @@ class ServingNode:
         self.feed, self._driver = node.feed, node.driver
         state_file = StateFile(agent_pid)
         self._holders = HolderService(self.feed, state_file)
+        self._limiter = DriverLimiter(self.feed)
         self._confiner = None
         if problem := nomad_cgroups.problem():
             wanted = settings.enabled and settings.confine_raw_exec
@@ -106,7 +108,7 @@ class ServingNode:
         else:
             from nomad_gpu.node.services.confine import Confiner  # loads ctypes
 
-            self._confiner = Confiner(self.feed, state_file)
+            self._confiner = Confiner(self.feed, state_file, self._limiter)
         self._grants = None
         if settings.enabled and settings.access != "toolkit":
             self._grants = GrantWriter(self.feed, self._store)
@@ -128,6 +130,7 @@ class ServingNode:
                 tasks.create_task(uvm.keep(feed))
                 tasks.create_task(fault_notices.send(feed))
                 tasks.create_task(MemoryLimiter(feed, self._holders).run())
+                tasks.create_task(self._limiter.run())
             if settings.metrics_address:
                 from nomad_gpu.node.services import exporter  # loads prometheus_client
 

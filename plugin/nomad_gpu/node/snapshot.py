@@ -49,6 +49,13 @@ class Confinement(Struct, frozen=True):
     must_change: tuple[str, ...] = ()  # tasks from before, which would not work when confined
 
 
+class DriverLimits(Struct, frozen=True):
+    """Whether the driver holds tasks to the GPU memory that they reserved."""
+
+    problem: str | None = None  # why it holds none
+    tasks: dict[str, str | None] = {}  # for each task that has started, why not; None if it does
+
+
 class Snapshot(Struct, frozen=True):
     settings: Settings
     stored: StoredState
@@ -62,6 +69,7 @@ class Snapshot(Struct, frozen=True):
     cgroups: TaskCgroups
     outdated_jobs: tuple[OutdatedJob, ...]
     confinement: Confinement | None  # None until the tasks that Nomad will restore have programs
+    driver_limits: DriverLimits | None  # None unless a plugin serves an agent
     announced: bool  # discovery is over, however it went, and Nomad may have its first message
     grants_problem: Reason | None
     kernel_log_problem: str | None

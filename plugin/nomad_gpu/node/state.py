@@ -15,7 +15,7 @@ from nomad_gpu.node import events, listing_health
 from nomad_gpu.node.driver_state import DriverState
 from nomad_gpu.node.events import Event
 from nomad_gpu.node.measurements import Measurements
-from nomad_gpu.node.snapshot import Confinement, Snapshot
+from nomad_gpu.node.snapshot import Confinement, DriverLimits, Snapshot
 from nomad_gpu.node.stored import StoredState
 from nomad_gpu.node.wanted import WantedListings
 from nomad_gpu.nvml.protocol import Quarantined, Report, Unavailable
@@ -52,6 +52,7 @@ class State:
         self._lacks_uvm = False
         self._grants_problem: Reason | None = None
         self._confinement: Confinement | None = None
+        self._driver_limits: DriverLimits | None = None
         self._sample_period = 1.0
         self._refreshes = 0
         self._worker = events.WorkerChanged(restarts=0, avoids_processes=False)
@@ -109,6 +110,8 @@ class State:
                 self._grants_problem = grants_problem
             case events.ConfinementChanged(confinement):
                 self._confinement = confinement
+            case events.DriverLimitsChecked(limits):
+                self._driver_limits = limits
             case events.StatsRequested(period):
                 self._sample_period = period
             case events.RefreshRequested():
@@ -297,6 +300,7 @@ class State:
                 self._client_state.tasks, pool.holds or (), self._wanted.listings
             ),
             confinement=self._confinement,
+            driver_limits=self._driver_limits,
             announced=self._announced,
             grants_problem=self._grants_problem,
             kernel_log_problem=self._kernel_log_problem,

@@ -14,7 +14,7 @@ from nomad_gpu.gpu.measures import Readings
 from nomad_gpu.gpu.model import Gpu, GpuProcess, HealthReadings, Kernel
 from nomad_gpu.health.reasons import Reason, join
 from nomad_gpu.node.measurements import Measurements
-from nomad_gpu.node.snapshot import Confinement, Mode, Snapshot
+from nomad_gpu.node.snapshot import Confinement, DriverLimits, Mode, Snapshot
 from nomad_gpu.node.stored import Release
 from nomad_gpu.pool import auto_slots
 from nomad_gpu.pool.attributes import attributes
@@ -94,6 +94,7 @@ class Status(Struct, frozen=True):
     unmatched: tuple[tuple[str, str], ...] = ()  # a setting, and an entry of it that names no GPU
     limits_problem: Reason | None = None  # why no overrun of memory can be killed
     confinement: Confinement | None = None  # None if no plugin runs
+    driver_limits: DriverLimits | None = None  # likewise
     outdated_jobs: tuple[OutdatedJob, ...] = ()
     # Nomad picks, without regard to links, among GPUs whose links differ.
     slots_would_help: bool = False
@@ -137,6 +138,7 @@ def status_of(snapshot: Snapshot, measurements: Measurements, now: float) -> Sta
         unmatched=tuple(snapshot.unmatched),
         limits_problem=measurements.limits_problem if measurements.memory_usage else None,
         confinement=snapshot.confinement,
+        driver_limits=snapshot.driver_limits,
         outdated_jobs=snapshot.outdated_jobs,
         slots_would_help=_slots_would_help(snapshot),
         waiting=tuple(dict.fromkeys(_waiting(snapshot.pool))),

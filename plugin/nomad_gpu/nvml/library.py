@@ -21,6 +21,7 @@ USUAL_PLACES = (
     "/usr/lib64",
     "/usr/lib",
 )
+CANDIDATES = (SONAME, *(f"{place}/{SONAME}" for place in USUAL_PLACES))  # in the order to try them
 
 
 def load(configured: str | None) -> Path:
@@ -40,7 +41,7 @@ def load(configured: str | None) -> Path:
                 reasons.BAD_LIBRARY.about(library="nvml_library", error=error, remedy=remedy)
             ) from None
     problem = reasons.NO_LIBRARY
-    for candidate in (SONAME, *(f"{place}/{SONAME}" for place in USUAL_PLACES)):
+    for candidate in CANDIDATES:
         try:
             return _open(candidate)
         except (OSError, AttributeError) as error:

@@ -4,6 +4,8 @@ After an upgrade, a plugin that is still running starts the worker of the new re
 must not change: a renamed field or type keeps its old name there, through `name=` or `tag=`.
 """
 
+from typing import NamedTuple
+
 from msgspec import Struct, field
 
 from nomad_gpu.errors import Error
@@ -92,6 +94,19 @@ class UnavailableError(Error):
     def __init__(self, reason: Reason) -> None:
         super().__init__(str(reason))
         self.reason = reason
+
+
+class LimitRequest(NamedTuple):
+    """For `limits.py`, whose child is not the worker."""
+
+    cgroup: str  # its full path
+    uuid: str  # of a whole GPU
+    hard_bytes: int | None = None  # the limit to set; None only reads it
+
+
+class LimitFailure(NamedTuple):
+    what: str
+    may_pass: bool = False  # the driver gave no answer, so a later try may succeed
 
 
 Message = Report | Quarantined | Unavailable | NvmlEvent  # what the supervisor delivers

@@ -38,8 +38,7 @@ _ALL_EVENTS = 0x1 | EVENT_DOUBLE_BIT_ECC | EVENT_XID | EVENT_UNAVAILABLE | EVENT
 
 # The C source is the one list of the functions that the library exports.
 CALLS = sorted(
-    set(re.findall(r"^(?:[A-Z]+\(|int )(nvml\w+)", source_text(), re.MULTILINE))
-    - {"nvmlInit_v2"}
+    set(re.findall(r"^(?:[A-Z]+\(|int )(nvml\w+)", source_text(), re.MULTILINE)) - {"nvmlInit_v2"}
 )
 _WITHOUT_HANDLE = ("nvmlDeviceGetCount", "nvmlDeviceGetHandleBy")
 _HANDLE_CALLS = [c for c in CALLS if "Device" in c and not c.startswith(_WITHOUT_HANDLE)]
@@ -142,7 +141,7 @@ def _mib_in_use(device: Gpu | Slice, most: float) -> float:
 
 
 def _limits(spec: Spec, gpu_handle: int, gpu: Gpu) -> Iterator[Answer]:
-    """What memory_limits.c needs to know of a GPU: by its handle for NVML, and its UUID for CUDA."""
+    """What memory_limits.c knows of a GPU: by its handle for NVML, and by its UUID for CUDA."""
     if gpu.memory_mib is None or gpu.mig:
         return
     backend = spec.memory_limits if has_limits(spec.driver_version) else "off"

@@ -1,11 +1,13 @@
 """Whether tasks can be held to the GPU memory that they reserve."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from nomad_gpu.doctor.facts.nvml import NvmlFacts
 from nomad_gpu.doctor.finding import Finding, count, passed, sentence, warning
 from nomad_gpu.gpu import selectors
 from nomad_gpu.gpu.model import MIB
+from nomad_gpu.node.snapshot import DriverLimits
 from nomad_gpu.pool.memory import MemoryUsage
 from nomad_gpu.tasks import problems
 
@@ -15,6 +17,8 @@ def limits(nvml: NvmlFacts) -> Iterator[Finding]:
     if not (status := nvml.status):
         return
     usages = {device.uuid: usage for device in status.devices if (usage := device.memory_account)}
+    if status.driver_limits and (usages or status.config.get("memory_on_demand")):
+        yield from _in_force(status.driver_limits)
     if not usages:
         return
     findings, short = [], selectors.short(usages)
@@ -30,6 +34,22 @@ def limits(nvml: NvmlFacts) -> Iterator[Finding]:
     else:
         outcome = "no task uses memory now, so the limits could not be checked"
     yield from findings or [passed(f"{count(len(usages), 'GPU')} by the GiB; {outcome}")]
+
+
+def _in_force(driver: DriverLimits) -> Iterator[Finding]:
+    """Whose limit applies. These all pass, since the plugin's own is enough."""
+    if driver.problem:
+        yield passed(f"the driver does not limit a task's GPU memory, since {driver.problem}")
+    elif not driver.tasks:
+        yield passed(
+            "the driver will be asked to limit the GPU memory of guarded containers and confined "
+            "raw_exec tasks; none runs now, so that is not proven"
+        )
+    reasons = Counter(driver.tasks.values())
+    if held := reasons.pop(None, 0):
+        yield passed(f"the driver limits the GPU memory of {count(held, 'task')}")
+    for why, number in reasons.items():
+        yield passed(f"only the plugin limits the GPU memory of {count(number, 'task')}: {why}")
 
 
 def _usage(gpu: str, usage: MemoryUsage, kills: bool) -> Iterator[Finding]:

@@ -20,6 +20,8 @@ class Handover(NamedTuple):
     to_nvidia: bool  # NVIDIA's runtime, rather than runc or crun
     # To be called after NVIDIA's runtime. It raises Error if that has added another task's GPU.
     check_after: Callable[[], None] | None = None
+    # To be called once the container is created. It never fails.
+    limit_memory: Callable[[], None] | None = None
 
 
 def prepare(args: RuncArgs, settings: GuardConfig) -> Handover:
@@ -39,7 +41,7 @@ def prepare(args: RuncArgs, settings: GuardConfig) -> Handover:
     from nomad_gpu.isolation.guard import policy
 
     with policy.naming(allocations):
-        devices = policy.apply(spec, allocations, args, settings)
+        devices, limits = policy.apply(spec, allocations, args, settings)
     try:
         # In place, which keeps the owner, mode and label that the engine chose.
         with open(path, "w") as edited:
@@ -51,7 +53,20 @@ def prepare(args: RuncArgs, settings: GuardConfig) -> Handover:
         with policy.naming(allocations):
             policy.check_after_nvidia(_read(path), devices)
 
-    return Handover(True, check_after) if devices else Handover(spec.privileged and args.as_nvidia)
+    def limit_memory() -> None:
+        try:
+            from nomad_gpu.isolation.guard import memory
+
+            problem = memory.limit(args, limits)
+        except Exception as error:  # noqa: BLE001
+            problem = repr(error)
+        if problem:
+            message = f"the driver does not limit the task's GPU memory ({problem})"
+            policy.write_warning(args, allocations, f"{message}, so only the plugin does")
+
+    if not devices:
+        return Handover(spec.privileged and args.as_nvidia)
+    return Handover(True, check_after, limit_memory if limits else None)
 
 
 def _read(path: str) -> OciSpec:

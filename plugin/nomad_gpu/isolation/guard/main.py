@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 from nomad_gpu.errors import Error
@@ -27,14 +28,16 @@ def main() -> int:
 def _hand_over(args: RuncArgs, settings: config.GuardConfig) -> int:
     """Usually replaces this process with the runtime, and so does not return.
 
-    Only when NVIDIA's runtime creates a GPU task does the guard wait for it, to check its work.
+    The guard waits only while a GPU task is created: to check the work of NVIDIA's runtime, and to
+    limit the task's memory.
     """
     program = runtime = settings.runtime()
-    check_after = None
+    check_after = limit_memory = None
     if args.starts_a_container:
         from nomad_gpu.isolation.guard import bundle
 
         handover = bundle.prepare(args, settings)
+        limit_memory = handover.limit_memory
         if handover.to_nvidia and (nvidia := settings.nvidia_runtime()):
             program, check_after = nvidia, handover.check_after
             # NVIDIA's runtime looks for runc or crun by name, and must find the one that we use.
@@ -46,19 +49,26 @@ def _hand_over(args: RuncArgs, settings: config.GuardConfig) -> int:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
-        if not check_after or args.command != "create":
+        if not (check_after or limit_memory) or args.command != "create":
             os.execv(program, [program, *args.arguments])
         # A container that is created runs nothing until `start`, so it can still be refused.
         if failure := _run(program, args.arguments):
             return failure
     except OSError as error:
         raise Error(f"cannot run {program} ({error.strerror})", f"check {config.path()}") from None
+    if check_after:
+        _delete_unless(check_after, runtime, args)
+    if limit_memory:
+        limit_memory()
+    return 0
+
+
+def _delete_unless(passes: Callable[[], None], runtime: str, args: RuncArgs) -> None:
     try:
-        check_after()
+        passes()
     except Exception:
         _run(runtime, args.deletion)
         raise
-    return 0
 
 
 def _directory_posing_as_runc(runtime: str, bindings_dir: str) -> str:

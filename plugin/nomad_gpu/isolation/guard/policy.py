@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
 
 from nomad_gpu.errors import Error
 from nomad_gpu.isolation import GRANT_PREFIX, MajorMinor, grants
@@ -19,24 +21,27 @@ _NEW_ALLOCATION = "`nomad alloc stop` gets it a new allocation"
 Granted = dict[DeviceNumbers, GpuIdentity | None]  # each device, with the GPU that it is on
 
 
-def apply(spec: OciSpec, allocations: set[str], args: RuncArgs, settings: GuardConfig) -> Granted:
+class Allowance(NamedTuple):
+    devices: Granted
+    memory_limits: dict[str, int]  # in bytes, by UUID, for the driver to hold the task to
+
+
+_NOTHING = Allowance({}, {})
+
+
+def apply(spec: OciSpec, allocations: set[str], args: RuncArgs, settings: GuardConfig) -> Allowance:
     """Edits the spec so that the task gets exactly its granted devices, and returns those.
 
     `allocations` are the IDs that the task's mounts show. Raises Error to refuse the task.
     """
-
-    def warn(message: str) -> None:
-        from nomad_gpu.isolation.guard import log  # most tasks get no warning
-
-        log.write(args, "warning", f"{_describe(allocations)}: {message}")
-
+    warn = partial(write_warning, args, allocations)
     if spec.privileged:
         check_privilege(mounts.is_docker(os.path.realpath(args.bundle)), settings)
         warn("the task is privileged (CAP_SYS_ADMIN), so it can reach GPUs it did not reserve")
-    granted = _granted_devices(spec, allocations, settings, warn)
+    granted, limits = _granted_devices(spec, allocations, settings, warn)
     devices = {nodes.with_current_minor(device, gpu): gpu for device, gpu in granted.items()}
     if spec.privileged and not devices:
-        return {}  # the spec stays as it is, as for an exporter that watches every GPU
+        return _NOTHING  # the spec stays as it is, as for an exporter that watches every GPU
     own_nodes = nodes.numbers_of(nodes.device_nodes(devices)) if devices else {}
     alias = next((gpu.alias for gpu in granted.values() if gpu), None)
     if args.as_nvidia and spec.asks_for_gpus and not devices:
@@ -53,7 +58,7 @@ def apply(spec: OciSpec, allocations: set[str], args: RuncArgs, settings: GuardC
                 f"remove that from the job, and {_ADD_BLOCK}{hint if devices else ''}",
             )
     spec.add_devices(own_nodes)
-    return devices
+    return Allowance(devices, limits)
 
 
 def check_after_nvidia(spec: OciSpec, devices: Granted) -> None:
@@ -84,6 +89,12 @@ def naming(allocations: set[str]) -> Iterator[None]:
         yield
     except Error as error:
         raise Error(f"{_describe(allocations)}: {error.problem}", error.remedy) from None
+
+
+def write_warning(args: RuncArgs, allocations: set[str], message: str) -> None:
+    from nomad_gpu.isolation.guard import log  # most tasks get no warning
+
+    log.write(args, "warning", f"{_describe(allocations)}: {message}")
 
 
 def _describe(allocations: set[str]) -> str:
@@ -128,7 +139,7 @@ def _check_settings(settings: GuardConfig) -> None:
 
 def _granted_devices(
     spec: OciSpec, allocations: set[str], settings: GuardConfig, warn: Callable[[str], None]
-) -> Granted:
+) -> Allowance:
     """The devices that are granted to the task, by its tokens or by its name.
 
     A task that reserved GPUs is refused if it cannot have them. Any other task starts all the
@@ -144,7 +155,7 @@ def _granted_devices(
                 "the task has NOMAD_GPU_UUIDS but no grant",
                 f'the plugin must not have access = "toolkit", and then {_NEW_ALLOCATION}',
             )
-        return {}
+        return _NOTHING
     _check_settings(settings)
 
     if len(allocations) > 1:
@@ -156,8 +167,8 @@ def _granted_devices(
         if reserved:
             raise ambiguous
         warn(str(ambiguous))
-        return {}
-    devices, rejections, has_unknown_token = tokens.resolve(
+        return _NOTHING
+    devices, rejections, has_unknown_token, limits = tokens.resolve(
         variables, min(allocations), task, settings
     )
     summary = "; ".join(rejections[:3])
@@ -168,7 +179,7 @@ def _granted_devices(
         )
     if rejections:
         warn(f"ignoring {len(rejections)} of the task's GPU grants: {summary}")
-    return devices
+    return Allowance(devices, limits)
 
 
 def task_name(spec: OciSpec) -> str:

@@ -30,13 +30,22 @@ class RuncArgs:
 
     @property
     def deletion(self) -> list[str]:
-        """The arguments that delete what `create` made. Engines put the container's ID last."""
+        """The arguments that delete what `create` made."""
         return [
             *self.arguments[: self._command_position()],
             "delete",
             "--force",
-            self.arguments[-1],
+            self.container_id,
         ]
+
+    @property
+    def container_id(self) -> str:
+        """Engines put it last."""
+        return self.arguments[-1]
+
+    @property
+    def pid_file(self) -> str | None:
+        return self._value("pid-file")
 
     @property
     def bundle(self) -> str:

@@ -27,6 +27,7 @@ class ResolvedTokens(NamedTuple):
     devices: dict[DeviceNumbers, GpuIdentity | None]  # each with the GPU that it is on
     rejections: list[str]  # for each variable that grants nothing, the reason
     has_unknown_token: bool  # some token has no grant at all, and no grant by name stands in
+    memory_limits: dict[str, int]  # in bytes, by UUID
 
 
 def is_granted_by_name(task: str, settings: config.GuardConfig) -> bool:
@@ -52,7 +53,8 @@ def resolve(
             numbers = (current.numbers[device_id] for device_id in device_ids)
             devices = {device: current.identities.get(device.uuid) for device in numbers}
             unknown = any(_digest(token) not in current.device_ids for token in tokens.values())
-            return ResolvedTokens(devices, rejections, unknown and not by_name)
+            limits = grants.memory_limits(current, device_ids)
+            return ResolvedTokens(devices, rejections, unknown and not by_name, limits)
         if time.monotonic() > deadline:
             raise Error(
                 "the plugin does not see a GPU that this task reserved",

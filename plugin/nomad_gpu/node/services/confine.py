@@ -16,6 +16,7 @@ from nomad_gpu.isolation.reservation import Reach
 from nomad_gpu.node import events
 from nomad_gpu.node.feed import Feed
 from nomad_gpu.node.log_once import LogOnce
+from nomad_gpu.node.services.driver_limits import DriverLimiter
 from nomad_gpu.node.snapshot import Confinement, Snapshot
 from nomad_gpu.pool.holds import Task
 from nomad_gpu.tasks import processes
@@ -50,8 +51,8 @@ log = logging.getLogger(__name__)
 class Confiner:
     """It exists only where `nomad_cgroups.problem` is None."""
 
-    def __init__(self, feed: Feed, state_file: StateFile) -> None:
-        self._feed, self._state_file = feed, state_file
+    def __init__(self, feed: Feed, state_file: StateFile, limiter: DriverLimiter) -> None:
+        self._feed, self._state_file, self._limiter = feed, state_file, limiter
         self._turn = asyncio.Lock()
         self._gpus = _NumberedGpus()
         self._wanted = feed.snapshot.settings.enabled and feed.snapshot.settings.confine_raw_exec
@@ -70,7 +71,10 @@ class Confiner:
             async with self._turn:
                 seen = _inputs(snapshot := feed.snapshot)
                 try:
-                    self._report(await self._update(snapshot))
+                    state = await self._update(snapshot)
+                    if not snapshot.confinement:  # Nomad restores its tasks after the first report
+                        await self._limiter.before_start(snapshot.tasks)
+                    self._report(state)
                 except OSError as error:
                     self._lift(_FAILED.about(error=files.explain(error)))
             often = snapshot.settings.enabled and not snapshot.driver.scanned
@@ -78,8 +82,14 @@ class Confiner:
             await feed.until(lambda later: _inputs(later) != seen, seconds)  # noqa: B023
 
     async def admit(self, callers: Collection[Task | None]) -> Reach:
-        """Lets each task that may be calling Reserve open its `gpus`. It never fails: if a task
-        can get no program, the denial is lifted."""
+        """Prepares the cgroup of each task that may be calling Reserve. It never fails."""
+        reach = await self._let_open(callers)
+        if self._wanted:
+            await self._limiter.before_start([task for task in callers if task])
+        return reach
+
+    async def _let_open(self, callers: Collection[Task | None]) -> Reach:
+        """Lets each task open its `gpus`. If one can get no program, the denial is lifted."""
         known = [task for task in callers if task and task.driver]
         bare = list(filter(nomad_cgroups.can_confine, known))
         if not self._wanted or (len(known) == len(callers) and not bare):

@@ -23,6 +23,7 @@ from nomad_gpu.isolation.reservation import alias, device_numbers
 from nomad_gpu.node import events
 from nomad_gpu.node.feed import Feed
 from nomad_gpu.node.log_once import LogOnce
+from nomad_gpu.node.services import driver_limits
 from nomad_gpu.node.snapshot import Snapshot
 from nomad_gpu.node.store import DISK_SECONDS, Store, check_seconds, set_aside
 from nomad_gpu.pool.groups import ListedDevice
@@ -114,6 +115,7 @@ class GrantWriter:
                 wanted, late = _grants_for(self._feed.snapshot, self._written), [*self._unsaved]
                 for token, ids in {**self._unsaved, **new}.items():
                     wanted = grants.issue(wanted, token, ids)
+                wanted = wanted._replace(sizes=driver_limits.sizes(self._feed.snapshot, wanted))
                 await self._store.write(grants.FILE, wanted, grants.encode)
                 self._written = wanted
                 self._unsaved = {key: ids for key, ids in self._unsaved.items() if key not in late}
