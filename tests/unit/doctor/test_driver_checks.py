@@ -15,6 +15,7 @@ from nomad_gpu.doctor.facts.nvml import NvmlFacts
 from nomad_gpu.gpu.model import GIB, MIB
 from nomad_gpu.health import reasons
 from nomad_gpu.node import client
+from nomad_gpu.node.snapshot import DriverLimits
 from nomad_gpu.pool.holds import Holder
 from nomad_gpu.pool.memory import MemoryReservation, MemoryUsage, Overrun
 from nomad_gpu.settings import Settings
@@ -255,3 +256,20 @@ def test_cuda(outcome, expected, words):
 
 def test_cuda_with_no_device_to_try():
     assert summary(cuda.kernel_runs(CudaFacts({}, 30))) == ["warn not-checked"]
+
+
+@pytest.mark.parametrize(
+    ("driver", "words"),
+    [
+        (DriverLimits("the driver is older than R615"), ["does not limit"]),
+        (DriverLimits(), ["not proven"]),
+        (DriverLimits(None, {"a": None, "b": None}), ["the driver limits the GPU memory of 2"]),
+        (DriverLimits(None, {"a": None, "b": "why"}), ["the driver limits", "of 1 task: why"]),
+    ],
+)
+def test_it_says_whose_memory_limit_is_in_force_and_passes(driver, words):
+    facts = nvml(device(memory_account=MemoryUsage(8)), driver_limits=driver)
+    *findings, _ = memory.limits(facts)
+    assert summary(findings) == ["pass ok"] * len(words)
+    assert all(each in finding.message for each, finding in zip(words, findings, strict=True))
+    assert not [*memory.limits(nvml(device(), driver_limits=driver))]

@@ -145,3 +145,16 @@ def test_format_1_keeps_its_grants_and_their_owners(monkeypatch):
     tokens = {"A": FIRST, "B": SECOND}
     assert bind(tokens, "owner", current, owners)[1] == ["GPU-a", "GPU-b", "GPU-c::1", "MIG-d"]
     assert bind(tokens, "another", current, owners)[1] == ["GPU-c::1", "MIG-d"]
+
+
+def test_a_task_is_limited_only_on_a_gpu_that_it_has_by_size_alone():
+    ids = ["GPU-a::0", "GPU-a::1", "GPU-b", "GPU-c::0", "GPU-c::slot"]
+    numbers = {key: DeviceNumbers(key[:5], 0) for key in ids}
+    current = Grants({}, numbers, sizes={"GPU-a::0": 3, "GPU-a::1": 4, "GPU-c::0": 1})
+    assert grants.memory_limits(current, ids) == {"GPU-a": 7}
+
+
+@pytest.mark.parametrize("sizes", [[], {"id": 0}, {"id": True}, {"id": "1"}, {"id": 2**64}])
+def test_malformed_sizes_are_refused(sizes):
+    with pytest.raises(ValueError, match="sizes"):
+        grants.decode({"grants": {}, "devices": {}, "sizes": sizes}, "now")

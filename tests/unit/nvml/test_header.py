@@ -10,15 +10,18 @@ from hypothesis import strategies as st
 
 from nomad_gpu.gpu import measures, model, topology
 from nomad_gpu.health import conditions
+from nomad_gpu.nvml import limits_child
 from nomad_gpu.nvml.worker import describe, direct, events, health, links, readings
 from nomad_gpu.nvml.worker.binding import NvmlCode
 from nomad_gpu.sim import answers
 from tests.support.nvml_header import CONSTANTS, MEMBERS, SIZES
 
 FABRIC = {"status": "status", "state": "state"}
+LIMITS = {"cgroup": "nameSpace", "soft": "softLimit", "hard": "hardLimit"}
 OWN_STRUCTS = [  # each with the header's name, and the header's name for each member that is read
     (direct.FabricInfo, "nvmlGpuFabricInfo_t", FABRIC),
     (direct.FabricInfoV2, "nvmlGpuFabricInfo_v2_t", FABRIC | {"health_mask": "healthMask"}),
+    (limits_child.MemoryLimits, "nvmlGetMemoryLimits_v1_t", LIMITS),
     (direct.SramStatus, "nvmlEccSramErrorStatus_v1_t", {"exceeded": "bThresholdExceeded"}),
     (
         direct.RepairStatus,
@@ -76,6 +79,9 @@ USED = [  # a name in the header, and the value that is used for it
     ("NVML_ERROR_LIB_RM_VERSION_MISMATCH", answers.VERSION_MISMATCH),
     ("NVML_ERROR_INSUFFICIENT_SIZE", direct._INSUFFICIENT_SIZE),
     ("NVML_ERROR_FUNCTION_NOT_FOUND", direct._FUNCTION_NOT_FOUND),
+    ("NVML_ERROR_NOT_SUPPORTED", limits_child._NOT_SUPPORTED),
+    ("NVML_ERROR_NOT_FOUND", limits_child._NOT_FOUND),
+    ("NVML_DEVICE_MEMORY_LIMIT_MAX", limits_child.NO_LIMIT),
     ("nvmlMemory_v2", measures._MEMORY_V2),
     ("nvmlTemperature_v1", pynvml.nvmlTemperature_v1),
     ("NVML_TEMPERATURE_GPU", measures._TEMPERATURE_GPU),
@@ -135,6 +141,12 @@ def test_the_structs_that_are_left_to_pynvml(theirs, name):
     assert ctypes.sizeof(kind) == SIZES[name]
     recorded = {key: value for key, value in MEMBERS.items() if key.startswith(f"{name}.")}
     assert {f"{name}.{key}": place(kind, key) for key, _ in kind._fields_} == recorded
+
+
+def test_the_struct_that_reads_limits_also_sets_them():
+    for name in LIMITS.values():
+        setting, reading = (MEMBERS[f"nvml{v}MemoryLimits_v1_t.{name}"] for v in ("Set", "Get"))
+        assert setting == reading
 
 
 def test_constants():

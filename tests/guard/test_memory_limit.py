@@ -1,0 +1,89 @@
+"""The driver's limit on a container's memory, under real Docker and runc on cgroup v2.
+
+The test plays Nomad's Docker driver. tests/vm/debian/test_driver_limits.py has a real agent.
+"""
+
+import json
+import uuid
+from pathlib import Path
+
+import pytest
+
+from nomad_gpu.sim import answers
+from tests.guard import engines
+from tests.guard.host import Host
+from tests.support import driver_limits
+from tests.support.driver_limits import GIB
+from tests.support.prerequisites import need_command
+
+pytestmark = pytest.mark.timeout(900)  # with the wait for another test's Docker daemon
+
+SET = "nvmlDeviceSetMemoryLimits_v1"
+TOO_SLOW = "NVML took over 1 s"
+
+
+class DockerNode:
+    def __init__(self, plugin, host, docker):
+        self.plugin, self.host, self.docker = plugin, host, docker
+        self.machine, self.uuids = plugin.machine, plugin.machine.uuids
+
+    def run(self, *ids):
+        """The soft and hard limits that were on the container when its program began."""
+        env = [*map("=".join, self.plugin.reserve(*ids).envs.items()), "NOMAD_GPU_MEMORY_MIB=9999"]
+        self.plugin.client_state.allocations.clear()
+        (directory := self.host.directory / str(uuid.uuid4()) / "alloc").mkdir(parents=True)
+        binds = [f"{directory}:/alloc", f"{self.machine.folder}/limits:/limits"]
+        self.machine.drop_limits()
+        self.host.syslog.clear()
+        script = "cat /limits/*; echo; cat /proc/self/cgroup"
+        output = self.docker.run(["sh", "-c", script], env, Binds=binds, CgroupnsMode="host")
+        limit, *_, own = output.splitlines()
+        if not limit:
+            return None
+        soft, hard, cgroup = limit.split()
+        assert cgroup == own.replace("0::", "/sys/fs/cgroup")
+        return int(soft), int(hard)
+
+    def run_in_time(self, *ids):
+        """On a busy machine, even a sound driver can take over the guard's second."""
+        for _ in range(20):
+            limit = self.run(*ids)
+            if not any(TOO_SLOW in line for line in self.host.syslog):
+                return limit
+        raise AssertionError("the guard never had an answer in time")
+
+
+@pytest.fixture
+def node(new_plugin, simulate, new_directory, cleanup):
+    need_command("dockerd")
+    machine = driver_limits.upgrade(simulate("nvlink-pairs-4"))
+    plugin = new_plugin(machine, cgroups="v2")
+    host = Host(plugin.sandbox, new_directory(), plugin.state_dir)
+    cleanup.callback(host.close)
+    plugin.sandbox.run(Path("/run/opengl-driver").symlink_to, machine.folder)
+    plugin.start(memory_gpu_ids=machine.uuids[:1])
+    daemon = json.loads(engines.example("daemon.json"))
+    docker = cleanup.enter_context(engines.Docker(plugin.sandbox, host.directory, daemon))
+    return DockerNode(plugin, host, docker)
+
+
+def test_a_container_has_its_limit_before_its_program_begins_or_else_starts_without(node):
+    three_gib = [f"{node.uuids[0]}::{number}" for number in range(3)]
+    assert node.run_in_time(*three_gib) == (0, 3 * GIB)
+    assert not node.host.syslog
+
+    loads = node.machine.loads()
+    assert (node.run(node.uuids[1]), node.machine.loads()) == (None, loads)
+
+    node.machine.fault(SET, error=answers.NOT_SUPPORTED)
+    assert node.run_in_time(*three_gib) is None
+    node.host.wait_for_syslog(f"{SET} gave error 3")
+
+    node.machine.fault(SET, fate="hang")
+    assert node.run(*three_gib) is None
+    node.host.wait_for_syslog(TOO_SLOW)
+    node.plugin.wait_for(lambda: node.machine.holders() == [w.pid for w in node.plugin.workers])
+
+    node.machine.heal()
+    node.host.configure(nvidia_runtime=None)  # the guard then runs runc itself
+    assert node.run_in_time(*three_gib) == (0, 3 * GIB)
