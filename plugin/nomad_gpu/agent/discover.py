@@ -89,6 +89,11 @@ def find(config_paths: Sequence[Path]) -> LocalAgent:
     return agents[0] if agents else LocalAgent((USUAL_CONFIG,), config_files.load([USUAL_CONFIG]))
 
 
+def by_pid(pid: int) -> LocalAgent | None:
+    """The agent that runs as this process, if it is one."""
+    return next((_with_config(process) for process in running() if process.pid == pid), None)
+
+
 def same_agent(first: AgentConfig, second: AgentConfig) -> bool:
     """Whether two configs are one agent's. A server and a client may well share some files."""
     ours, theirs = _real_files(first), _real_files(second)
