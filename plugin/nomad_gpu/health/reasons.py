@@ -232,6 +232,11 @@ NO_UVM = _degraded(
     "there is no /dev/nvidia-uvm, which CUDA needs",
     "run `nvidia-modprobe -u -c 0` at every boot",
 )
+CDI_STALE = _degraded(
+    "cdi-stale",
+    "containers cannot be given the GPU: {cause}",
+    "write the CDI file again, as `nomad-gpu doctor` shows",
+)
 FIELDS_FAIL = _degraded(
     "fields-unreadable",
     "the driver's health fields cannot be read, so some faults go unseen",

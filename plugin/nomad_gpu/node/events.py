@@ -69,6 +69,10 @@ class UvmChecked(_Event, frozen=True):
     missing: bool
 
 
+class CdiChecked(_Event, frozen=True):
+    problems: Mapping[str, Reason]  # by UUID, for the devices that containers cannot be given
+
+
 class GrantsWritten(_Event, frozen=True):
     problem: Reason | None  # why that failed
 
@@ -158,6 +162,7 @@ Event = (
     | KernelLogFailed
     | StateDbRead
     | UvmChecked
+    | CdiChecked
     | GrantsWritten
     | ConfinementChanged
     | DriverLimitsChecked

@@ -34,6 +34,7 @@ def gather(
     measurements: Measurements,
     *,
     lacks_uvm: bool,
+    cdi_problem: Reason | None,
     wrong_exec_nodes: Reason | None,
     slots_trusted: bool,
     grants_problem: Reason | None,
@@ -49,8 +50,7 @@ def gather(
         faults.append(gib)
     if lacks_uvm:
         faults.append(reasons.NO_UVM)
-    if wrong_exec_nodes:
-        faults.append(wrong_exec_nodes)
+    faults += filter(None, (cdi_problem, wrong_exec_nodes))
 
     if grants_problem:
         doubts.append(grants_problem)

@@ -25,6 +25,7 @@ from nomad_gpu.node.events import Event
 from nomad_gpu.node.feed import Feed
 from nomad_gpu.node.reserve import Reserver
 from nomad_gpu.node.services import fault_notices, kernel_log, uvm
+from nomad_gpu.node.services.cdi import CdiWatcher
 from nomad_gpu.node.services.driver import DriverService
 from nomad_gpu.node.services.driver_limits import DriverLimiter
 from nomad_gpu.node.services.grants import GrantWriter
@@ -99,6 +100,7 @@ class ServingNode:
         self.feed, self._driver = node.feed, node.driver
         state_file = StateFile(agent_pid)
         self._holders = HolderService(self.feed, state_file)
+        self._cdi = CdiWatcher(self.feed, agent_pid)
         self._limiter = DriverLimiter(self.feed)
         self._confiner = None
         if problem := nomad_cgroups.problem():
@@ -128,6 +130,7 @@ class ServingNode:
             if settings.enabled:
                 tasks.create_task(kernel_log.follow(feed))
                 tasks.create_task(uvm.keep(feed))
+                tasks.create_task(self._cdi.run())
                 tasks.create_task(fault_notices.send(feed))
                 tasks.create_task(MemoryLimiter(feed, self._holders).run())
                 tasks.create_task(self._limiter.run())

@@ -50,6 +50,7 @@ class State:
         self._last_read: tuple[ClientState | Reason, PoolView] | None = None  # and what it led to
         self._announced = False
         self._lacks_uvm = False
+        self._cdi_problems: dict[str, Reason] = {}
         self._grants_problem: Reason | None = None
         self._confinement: Confinement | None = None
         self._driver_limits: DriverLimits | None = None
@@ -106,6 +107,8 @@ class State:
                 self._kernel_log_problem = problem
             case events.UvmChecked(missing):
                 self._lacks_uvm = missing
+            case events.CdiChecked(cdi_problems):
+                self._cdi_problems = dict(cdi_problems)
             case events.GrantsWritten(grants_problem):
                 self._grants_problem = grants_problem
             case events.ConfinementChanged(confinement):
@@ -261,6 +264,7 @@ class State:
                 settings,
                 self.measurements,
                 lacks_uvm=self._lacks_uvm,
+                cdi_problem=self._cdi_problems.get(key.uuid),
                 wrong_exec_nodes=wrong_exec_nodes.get(key.uuid),
                 slots_trusted=pool.slots_trusted,
                 grants_problem=self._grants_problem,

@@ -24,7 +24,6 @@ CALL_TIMEOUT = 10.0  # seconds after which a call counts as hung
 # Init may attach every GPU in one call, which takes seconds for each.
 _LONGER_TIMEOUTS = {INIT_CALL: 60.0, WAIT_CALL: 30.0}
 _CRASH_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
-# The worker imports from exactly where the plugin does, however that was arranged.
 _LAUNCHER = (
     "import sys; sys.path[:] = sys.argv[3:]; "
     "from nomad_gpu.nvml.worker import main; main(int(sys.argv[2]))"
@@ -32,6 +31,11 @@ _LAUNCHER = (
 
 log = logging.getLogger(__name__)
 _decoder: msgspec.json.Decoder[WorkerMessage] = msgspec.json.Decoder(WorkerMessage)
+
+
+def import_paths() -> list[str]:
+    """With these, a child imports from exactly where the plugin does, however that was arranged."""
+    return [*filter(None, sys.path), str(Path(nomad_gpu.__file__).parents[1])]
 
 
 class WorkerFailure(NamedTuple):
@@ -58,7 +62,7 @@ class WorkerProcess:
     @classmethod
     async def start(cls, plan: WorkerPlan) -> Self:
         table = CallTable.create()
-        paths = [*filter(None, sys.path), str(Path(nomad_gpu.__file__).parents[1])]
+        paths = import_paths()
         environment = dict(os.environ)
         environment.pop("NVML_MPS_DEVICE_ENUMERATION", None)  # would list MPS domains as GPUs
         try:

@@ -15,10 +15,12 @@ from msgspec.structs import replace
 
 from nomad_gpu import settings
 from nomad_gpu.agent import config, docker, drivers, hcl1, podman
+from nomad_gpu.doctor import cdi_child
 from nomad_gpu.doctor.checks import engines as checks
 from nomad_gpu.doctor.checks import toolkit as toolkit_checks
 from nomad_gpu.doctor.facts import engines, toolkit
 from nomad_gpu.install import launchers
+from nomad_gpu.node.cdi_report import CdiRequest, stamp
 from tests.unit.doctor.records import GPU_A, GPU_B, SHORT_B, device, nvml, summary
 
 MIG_DEVICE = "MIG-cccccccc-0000-0000-0000-000000000000"
@@ -38,7 +40,7 @@ class EngineRig:
     """A machine with two GPUs, NVIDIA's toolkit and the guard, but with no engine in use yet."""
 
     def __init__(self, root, serve_json, monkeypatch):
-        self.root, self.serve_json = root, serve_json
+        self.root, self.serve_json, self.monkeypatch = root, serve_json, monkeypatch
         self.agent_config, self.docker_host = "", f"unix://{root}/absent.sock"
         self.devices = [device(GPU_A), device(GPU_B)]
         self.guard = self.program("venv-guard", "#!/bin/sh")
@@ -123,6 +125,11 @@ class EngineRig:
             *toolkit_checks.libraries(facts, parsed, nvml(*self.devices).status),
             *checks.isolation(facts, parsed, "nomad-gpu"),
         ]
+
+    def report_to_plugin(self, access):
+        self.monkeypatch.setenv("DOCKER_HOST", self.docker_host)
+        request = CdiRequest(0, access, {GPU_A: (GPU_A, 0), GPU_B: (GPU_B, 1)})
+        return cdi_child.report(request, parse(self.agent_config))
 
     def failures(self, access, facts=None):
         return [finding for finding in self.findings(access, facts) if finding.level == "fail"]
@@ -372,6 +379,43 @@ def test_the_toolkit(machine, engine, runtime, access, config_toml, cdi_files, e
     failures = machine.failures(access)
     assert [finding.code for finding in failures] == expected
     assert all(words in finding.message for finding in failures)
+    mistakes = machine.report_to_plugin(access).mistakes
+    assert list(mistakes) == ([GPU_A, GPU_B] if expected == ["cdi-stale"] else [])
+    assert all(words in mistake for mistake in mistakes.values())
+
+
+@pytest.mark.parametrize("mode", ["legacy", "auto", "jit-cdi", "csv"])
+def test_the_plugin_wants_no_cdi_file_in_the_toolkits_other_modes(machine, mode):
+    machine.use("docker", "guard")
+    machine.configure_toolkit(CDI_MODE.replace("cdi", mode))
+    assert not machine.report_to_plugin("auto").mistakes
+
+
+def test_the_plugin_wants_no_cdi_file_without_an_engine(machine):
+    machine.configure_toolkit(CDI_MODE)
+    assert not machine.report_to_plugin("guarded").mistakes
+    machine.use("docker", "nvidia")
+    assert machine.report_to_plugin("auto").mistakes
+    machine.agent_config = 'client { options { "driver.denylist" = "docker" } }'
+    assert not machine.report_to_plugin("auto").mistakes
+
+
+def test_the_plugin_says_nothing_of_a_cdi_file_that_only_root_may_read(machine, monkeypatch):
+    machine.use("docker", "nvidia")
+    machine.configure_toolkit(CDI_MODE)
+    machine.write_cdi("etc-cdi/nvidia.json", {"0": 0})
+    assert machine.report_to_plugin("auto").mistakes
+    monkeypatch.setattr("os.access", lambda path, _: not str(path).endswith("nvidia.json"))
+    assert not machine.report_to_plugin("auto").mistakes
+
+
+def test_the_plugin_is_told_to_watch_a_file_that_a_cdi_file_lacks(machine):
+    machine.use("docker", "nvidia")
+    machine.configure_toolkit(CDI_MODE)
+    machine.write_cdi("etc-cdi/nvidia.json", library="libcuda.so.570")
+    sources = machine.report_to_plugin("auto").sources
+    (restored := machine.root / "libcuda.so.570").touch()
+    assert [path for path, seen in sources.items() if stamp(path) != seen] == [str(restored)]
 
 
 @pytest.mark.parametrize("access", ["toolkit", "guarded"])

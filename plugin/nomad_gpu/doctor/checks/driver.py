@@ -201,7 +201,8 @@ def _health_reasons(status: Status) -> Iterator[Finding]:
     names_by_reason = defaultdict[Reason, list[str]](list)
     for device in status.devices:
         for reason in (*device.reasons, *device.degraded):
-            names_by_reason[reason].append(short[device.uuid])
+            if reason.code != reasons.CDI_STALE.code or not reason.degrades:  # `toolkit` has it
+                names_by_reason[reason].append(short[device.uuid])
     for index, reason in status.unidentified_gpus.items():
         names_by_reason[reason].append(f"GPU {index}")
     for reason, names in names_by_reason.items():

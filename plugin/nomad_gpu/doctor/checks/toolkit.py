@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nomad_gpu.agent.config import AgentConfig, Place
 from nomad_gpu.doctor.facts.engines import EngineFacts
-from nomad_gpu.doctor.facts.toolkit import ACCEPTS_VARIABLE, CONFIG, CdiDevice, ToolkitFacts
+from nomad_gpu.doctor.facts.toolkit import ACCEPTS_VARIABLE, CONFIG, ToolkitFacts
 from nomad_gpu.doctor.finding import Finding, failure, passed, warning
 from nomad_gpu.gpu import selectors
 from nomad_gpu.isolation.reservation import alias
@@ -22,8 +22,8 @@ _DEFAULT_CHROOT = ("/bin", "/etc", "/lib", "/lib32", "/lib64", "/sbin", "/usr")
 
 def libraries(engines: EngineFacts, settings: Settings, status: Status | None) -> Iterator[Finding]:
     """Whether NVIDIA's toolkit would put the driver's libraries into a container."""
-    guarded = settings.access == "guarded" or (settings.access == "auto" and bool(engines.guarded))
-    if not (runtimes := engines.nvidia_runtimes(guarded=guarded)):
+    guarded = _is_guarded(engines, settings.access)
+    if not engines.nvidia_runtimes(guarded=guarded):
         if guarded and (engines.docker or engines.podman) and not engines.guard_problem:
             message = "the guard finds no nvidia-container-runtime, so containers get no libcuda"
             fix = f"Install NVIDIA's container toolkit, or name it in {engines.guard_file}."
@@ -37,7 +37,7 @@ def libraries(engines: EngineFacts, settings: Settings, status: Status | None) -
         message = "the toolkit ignores NVIDIA_VISIBLE_DEVICES, so containers get no libcuda"
         fix = f"Set `{ACCEPTS_VARIABLE} = true`. For isolation, use the guard."
         yield failure("toolkit-refuses", message, fix, place=place)
-    elif not any(_uses_cdi(runtime, toolkit.mode) for runtime in runtimes):
+    elif not needs_cdi_files(engines, settings.access):
         yield passed("NVIDIA's runtime finds the driver by itself")
     elif status and status.devices:
         findings = [*_cdi_files(toolkit, status)]
@@ -60,6 +60,18 @@ def chroot(config: AgentConfig, uid: int, libcuda: Path | None) -> Iterator[Find
             )
 
 
+def needs_cdi_files(engines: EngineFacts, access: str) -> bool:
+    """Whether the toolkit looks some engine's GPU tasks up in CDI files. In the modes `auto` and
+    `jit-cdi` it makes a specification for each container instead (internal/info/auto.go)."""
+    runtimes = engines.nvidia_runtimes(guarded=_is_guarded(engines, access))
+    toolkit = engines.toolkit
+    return not toolkit.config_problem and any(_uses_cdi(each, toolkit.mode) for each in runtimes)
+
+
+def _is_guarded(engines: EngineFacts, access: str) -> bool:
+    return access == "guarded" or (access == "auto" and bool(engines.guarded))
+
+
 def _uses_cdi(runtime: str, mode: str) -> bool:
     """The toolkit's programs that end in .cdi and .legacy override the mode in config.toml."""
     return runtime.endswith(".cdi") or (mode == "cdi" and not runtime.endswith(".legacy"))
@@ -71,8 +83,8 @@ def _cdi_files(toolkit: ToolkitFacts, status: Status) -> Iterator[Finding]:
     minors = {gpu.uuid: gpu.minor for gpu in status.inventory.gpus}
     names_by_mistake: dict[str, list[str]] = {}
     for device in status.devices:
-        entry = toolkit.cdi_devices.get(alias(status.inventory.gpus) or device.uuid)
-        if mistake := _cdi_mistake(entry, minors[device.gpu_uuid], toolkit.unreadable_cdi_files):
+        name = alias(status.inventory.gpus) or device.uuid
+        if mistake := cdi_mistake(toolkit, name, minors[device.gpu_uuid]):
             names_by_mistake.setdefault(mistake, []).append(short[device.uuid])
     for mistake, names in names_by_mistake.items():
         cause = mistake.replace("{}", ", ".join(names), 1)
@@ -84,11 +96,10 @@ def _cdi_files(toolkit: ToolkitFacts, status: Status) -> Iterator[Finding]:
         )
 
 
-def _cdi_mistake(
-    entry: CdiDevice | None, minor: int | None, unreadable: tuple[str, ...]
-) -> str | None:
+def cdi_mistake(toolkit: ToolkitFacts, name: str, minor: int | None) -> str | None:
     """What is wrong with a device's CDI entry, with `{}` where the devices are to be named."""
-    if not entry:
+    if not (entry := toolkit.cdi_devices.get(name)):
+        unreadable = toolkit.unreadable_cdi_files
         damaged = f" ({', '.join(unreadable)} cannot be read)" if unreadable else ""
         return "no CDI file names {}" + damaged
     gpu_nodes = {node for node in entry.nodes if re.fullmatch(r"/dev/nvidia\d+", node)}

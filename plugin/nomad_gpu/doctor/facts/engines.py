@@ -97,6 +97,21 @@ def gather(
     config: AgentConfig, environment: dict[str, str] | None, seconds: float, uid: int = 0
 ) -> EngineFacts:
     """`environment` is the agent's, or None if that is unknown. `uid` is the agent's too."""
+    facts = gather_runtimes(config, environment, seconds, uid)
+    if config.allows_driver("docker"):
+        installed, conflict = docker.is_installed(), _docker_conflict()
+        facts = replace(facts, docker_installed=installed, docker_conflict=conflict)
+    with suppress(Error):  # the check `holders` reports a state file that cannot be read
+        if facts.docker or facts.podman:
+            harmed = running_jobs.harmed_by_guard(config)
+            facts = replace(facts, harmed_tasks=tuple(map(str, harmed)))
+    return facts
+
+
+def gather_runtimes(
+    config: AgentConfig, environment: dict[str, str] | None, seconds: float, uid: int
+) -> EngineFacts:
+    """Only the facts that say which runtimes a GPU task goes through."""
     guard = guard_config.load()
     problem, nvidia = guard.problem, None
     try:
@@ -104,7 +119,7 @@ def gather(
     except Error as error:
         problem = problem or error.problem
     with_docker, podman_driver = config.allows_driver("docker"), drivers.podman(config)
-    facts = EngineFacts(
+    return EngineFacts(
         docker=_docker(config, environment, seconds) if with_docker else None,
         podman=_podman(podman_driver, uid, seconds) if podman_driver else None,
         guard_file=guard_config.path(),
@@ -113,14 +128,7 @@ def gather(
         guard_nvidia=nvidia,
         toolkit=toolkit.gather(),
         guard_in_force=activation.is_in_force(guard),
-        docker_installed=with_docker and docker.is_installed(),
-        docker_conflict=_docker_conflict() if with_docker else None,
     )
-    with suppress(Error):  # the check `holders` reports a state file that cannot be read
-        if facts.docker or facts.podman:
-            harmed = running_jobs.harmed_by_guard(config)
-            facts = replace(facts, harmed_tasks=tuple(map(str, harmed)))
-    return facts
 
 
 def _docker(

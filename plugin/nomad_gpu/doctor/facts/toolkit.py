@@ -12,9 +12,10 @@ from msgspec import Struct
 
 from nomad_gpu import files
 from nomad_gpu.doctor.facts.paths import is_absent
-from nomad_gpu.files import explain
+from nomad_gpu.files import Stamp, explain
+from nomad_gpu.node.cdi_report import TOOLKIT_CONFIG, stamp
 
-CONFIG = Path("/etc/nvidia-container-runtime/config.toml")
+CONFIG = TOOLKIT_CONFIG
 ACCEPTS_VARIABLE = "accept-nvidia-visible-devices-envvar-when-unprivileged"
 
 _UNUSABLE = (OSError, ValueError, RecursionError, msgspec.ValidationError, yaml.YAMLError)
@@ -96,6 +97,7 @@ class ToolkitFacts(Struct, frozen=True):
     cdi_devices: dict[str, CdiDevice] = {}  # by name
     unreadable_cdi_files: tuple[str, ...] = ()
     hook_works: bool = True  # the OCI hook refuses CDI mode (assertModeIsLegacy in hook_config.go)
+    sources: dict[str, Stamp] = {}  # the paths that `cdi_devices` rests on, before they were read
 
 
 def gather(config_file: Path = CONFIG) -> ToolkitFacts:
@@ -108,12 +110,14 @@ def gather(config_file: Path = CONFIG) -> ToolkitFacts:
             explain(error) if isinstance(error, OSError | ValueError) else str(error)
         )
     runtime, hook = config.nvidia_container_runtime, config.nvidia_container_runtime_hook
-    devices, unreadable = dict[str, CdiDevice](), []
+    devices, unreadable, sources = dict[str, CdiDevice](), [], {}
     for directory in map(Path, runtime.modes.cdi.spec_dirs):  # a later directory wins
         in_directory: dict[str, CdiDevice] = {}
+        sources[str(directory)] = stamp(directory)
         for file in sorted(
             path for path in directory.glob("*") if path.suffix in (".json", ".yaml")
         ):
+            sources[str(file)] = stamp(file)
             try:
                 for name, device in _read_cdi_file(file, runtime.modes.cdi.default_kind):
                     earlier = in_directory[name].file if name in in_directory else None
@@ -121,6 +125,7 @@ def gather(config_file: Path = CONFIG) -> ToolkitFacts:
             except _UNUSABLE:
                 unreadable.append(str(file))
         devices |= in_directory
+    sources |= {path: None for device in devices.values() for path in device.missing_files}
     return ToolkitFacts(
         config_problem=None,
         accepts_variable=config.accept_nvidia_visible_devices_envvar_when_unprivileged,
@@ -128,6 +133,7 @@ def gather(config_file: Path = CONFIG) -> ToolkitFacts:
         cdi_devices=devices,
         unreadable_cdi_files=tuple(unreadable),
         hook_works=runtime.mode != "cdi" or hook.skip_mode_detection,
+        sources=sources,
     )
 
 
