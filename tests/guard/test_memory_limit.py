@@ -1,6 +1,6 @@
-"""The driver's limit on a container's memory, under real Docker and runc on cgroup v2.
+"""The driver's limit on a container's memory, under real Docker, Podman and runc on cgroup v2.
 
-The test plays Nomad's Docker driver. tests/vm/debian/test_driver_limits.py has a real agent.
+The test plays Nomad's task driver. tests/vm/debian/test_driver_limits.py has a real agent.
 """
 
 import json
@@ -19,25 +19,27 @@ from tests.support.prerequisites import need_command
 pytestmark = pytest.mark.timeout(900)  # with the wait for another test's Docker daemon
 
 SET = "nvmlDeviceSetMemoryLimits_v1"
+SCRIPT = ["sh", "-c", "cat /limits/*; echo; cat /proc/self/cgroup"]
 TOO_SLOW = "NVML took over 1 s"
 
 
-class DockerNode:
-    def __init__(self, plugin, host, docker):
-        self.plugin, self.host, self.docker = plugin, host, docker
+class ContainerNode:
+    def __init__(self, plugin, host):
+        self.plugin, self.host = plugin, host
         self.machine, self.uuids = plugin.machine, plugin.machine.uuids
+        self.three_gib = [f"{self.uuids[0]}::{number}" for number in range(3)]
+        self.engine = None  # given variables and volumes, it runs SCRIPT and returns the output
 
     def run(self, *ids):
         """The soft and hard limits that were on the container when its program began."""
-        env = [*map("=".join, self.plugin.reserve(*ids).envs.items()), "NOMAD_GPU_MEMORY_MIB=9999"]
-        self.plugin.client_state.allocations.clear()
+        task = self.plugin.run(*ids, driver="docker")
+        variables = task.reserved_env | {"NOMAD_GPU_MEMORY_MIB": "9999"}  # as a job could
         (directory := self.host.directory / str(uuid.uuid4()) / "alloc").mkdir(parents=True)
-        binds = [f"{directory}:/alloc", f"{self.machine.folder}/limits:/limits"]
+        volumes = [f"{directory}:/alloc", f"{self.machine.folder}/limits:/limits"]
         self.machine.drop_limits()
         self.host.syslog.clear()
-        script = "cat /limits/*; echo; cat /proc/self/cgroup"
-        output = self.docker.run(["sh", "-c", script], env, Binds=binds, CgroupnsMode="host")
-        limit, *_, own = output.splitlines()
+        limit, *_, own = self.engine([*map("=".join, variables.items())], volumes).splitlines()
+        self.plugin.end(task)
         if not limit:
             return None
         soft, hard, cgroup = limit.split()
@@ -55,20 +57,20 @@ class DockerNode:
 
 @pytest.fixture
 def node(new_plugin, simulate, new_directory, cleanup):
-    need_command("dockerd")
     machine = driver_limits.upgrade(simulate("nvlink-pairs-4"))
     plugin = new_plugin(machine, cgroups="v2")
     host = Host(plugin.sandbox, new_directory(), plugin.state_dir)
     cleanup.callback(host.close)
     plugin.sandbox.run(Path("/run/opengl-driver").symlink_to, machine.folder)
     plugin.start(memory_gpu_ids=machine.uuids[:1])
-    daemon = json.loads(engines.example("daemon.json"))
-    docker = cleanup.enter_context(engines.Docker(plugin.sandbox, host.directory, daemon))
-    return DockerNode(plugin, host, docker)
+    return ContainerNode(plugin, host)
 
 
-def test_a_container_has_its_limit_before_its_program_begins_or_else_starts_without(node):
-    three_gib = [f"{node.uuids[0]}::{number}" for number in range(3)]
+def test_a_container_has_its_limit_before_its_program_begins_or_else_starts_without(node, cleanup):
+    need_command("dockerd")
+    daemon, three_gib = json.loads(engines.example("daemon.json")), node.three_gib
+    docker = cleanup.enter_context(engines.Docker(node.host.sandbox, node.host.directory, daemon))
+    node.engine = lambda env, binds: docker.run(SCRIPT, env, Binds=binds, CgroupnsMode="host")
     assert node.run_in_time(*three_gib) == (0, 3 * GIB)
     assert not node.host.syslog
 
@@ -87,3 +89,20 @@ def test_a_container_has_its_limit_before_its_program_begins_or_else_starts_with
     node.machine.heal()
     node.host.configure(nvidia_runtime=None)  # the guard then runs runc itself
     assert node.run_in_time(*three_gib) == (0, 3 * GIB)
+
+
+def test_under_podman(node):
+    need_command("podman")
+    podman = engines.Podman(
+        node.host.sandbox, node.host.directory, engines.example("containers.conf")
+    )
+
+    def run(env, volumes):
+        options = [*(f"--env={each}" for each in env), *(f"--volume={each}" for each in volumes)]
+        # The sandbox's cgroups may have no controller for processes.
+        done = podman.run(*options, "--cgroupns=host", "--pids-limit=0", engines.IMAGE, *SCRIPT)
+        assert done.stdout, done.stderr
+        return done.stdout
+
+    node.engine = run
+    assert node.run_in_time(*node.three_gib) == (0, 3 * GIB)

@@ -45,11 +45,11 @@ class Guard:
     def configure(self, **changes):
         engines.configure_guard(self.sandbox, self.settings | changes)
 
-    def grant(self, numbers, identity=None, tasks=None):
+    def grant(self, numbers, identity=None, tasks=None, sizes=None):
         """Writes grants.json as the plugin would, with `TOKEN` granting the machine's GPU."""
         identity = identity or GpuIdentity(self.gpu, self.sandbox.machine.spec.gpus[0].pci_address)
         granted = grants.Grants({grants.digest(TOKEN): [self.gpu]}, numbers, {self.gpu: identity})
-        granted = granted._replace(tasks=tasks or {})
+        granted = granted._replace(tasks=tasks or {}, sizes=sizes or {})
         files.write_json(str(self.state_dir), grants.FILE, grants.encode(granted))
 
     def launch(self, *arguments, **environment):
@@ -91,6 +91,20 @@ def test_each_call_goes_to_the_right_runtime(guard):
     call, ignored = guard.call("--as-nvidia", "kill", "id", "9").splitlines()
     assert call == "runtime kill id 9"
     assert not int(ignored.split()[1], 16) & 1 << signal.SIGPIPE - 1
+
+
+def test_a_container_whose_cgroup_is_not_known_to_be_its_own_is_created_with_no_limit(guard):
+    guard.grant({guard.gpu: DeviceNumbers(guard.gpu, 0)}, sizes={guard.gpu: 2**30})
+    (guard.directory / "pid").write_text(str(os.getpid()))
+    for options, reason in [
+        (["--pid-file", "pid"], "no cgroup of its own"),
+        (["--pid-file", "gone"], "FileNotFoundError"),
+        ([], "no --pid-file"),
+    ]:
+        guard.write_spec(GRANT)
+        process = guard.launch("create", *options, "c" * 64)
+        assert reason in process.communicate(timeout=TIMEOUT)[0]
+        assert process.returncode == 0
 
 
 def test_an_ambiguous_task_cannot_pass_its_token_on(guard):

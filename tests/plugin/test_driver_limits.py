@@ -50,7 +50,7 @@ def new_node(new_plugin, simulate, cleanup):
         if new_driver:
             driver_limits.upgrade(machine)
         node = LimitedTasks(new_plugin(machine, cgroups="v2"), cleanup)
-        node.plugin.start(memory_gpu_ids=machine.uuids[:1], **settings)
+        node.plugin.start(**{"memory_gpu_ids": machine.uuids[:1]} | settings)
         return node
 
     return start
@@ -82,6 +82,17 @@ def test_a_task_has_its_limit_before_it_starts_and_sees_it_as_the_size_of_the_gp
     }
     node.plugin.wait_for_polls()
     assert node.plugin.machine.calls()[SET] == 2
+
+
+def test_a_share_is_limited_on_the_gpu_that_was_chosen_for_it(new_node):
+    node = new_node(memory_gpu_ids=[], memory_on_demand=True)
+    share = node.start("share-0::0", "share-0::1")
+    uuid = share.reserved_env["NOMAD_GPU_UUIDS"]
+    assert node.why_not(share) is None
+    assert node.allocates(share, 3, gpu=node.uuids.index(uuid)) == ["2", "out-of-memory"]
+    granted = grants.load(str(node.plugin.state_dir))
+    (ids,) = granted.device_ids.values()
+    assert grants.memory_limits(granted, ids) == {uuid: 2 * GIB}
 
 
 def test_the_limit_is_back_after_a_reboot_and_after_the_driver_has_dropped_it(new_node):
@@ -130,7 +141,8 @@ def test_a_task_starts_whatever_the_driver_does(new_node):
     machine.heal()
     machine.fault("nvmlDeviceGetMemoryLimits_v1", error=answers.NOT_FOUND)
     assert "reports no limit" in node.why_not(node.start(*node.gib(1, 1)))
-    assert "neither a container" in node.why_not(node.start(*node.gib(2, 1), driver="exec"))
+    elsewhere = node.start(*node.gib(2, 1), config={"cgroup_v2_override": "mine"})
+    assert "neither a container" in node.why_not(elsewhere)
     machine.fault(SET, fate="crash")
     assert "status -11" in node.why_not(node.start(*node.gib(3, 1)))
     assert len(node.plugin.logged("the driver does not limit")) == 4

@@ -6,7 +6,7 @@ GIB = 2**30
 VERSION = "615.71.09"
 
 # Its arguments are sizes in GiB. It prints the GPU's size, and whether each could be allocated.
-_PROGRAM = """
+PROGRAM = """
 import ctypes, sys
 cuda, size = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t
 free, total = size(), size()
@@ -25,5 +25,5 @@ def upgrade(machine):
 def allocate(machine, gpu, *gib):
     """The command line of a CUDA program on this GPU."""
     variables = machine.environment() | {"CUDA_VISIBLE_DEVICES": machine.uuids[gpu]}
-    program = [sys.executable, "-IS", "-c", _PROGRAM, *map(str, gib)]
+    program = [sys.executable, "-IS", "-c", PROGRAM, *map(str, gib)]
     return ["env", *map("=".join, variables.items()), *program]

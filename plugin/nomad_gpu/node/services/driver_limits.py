@@ -19,7 +19,6 @@ from nomad_gpu.node.snapshot import DriverLimits, Snapshot
 from nomad_gpu.nvml.protocol import LimitRequest
 from nomad_gpu.pool import memory
 from nomad_gpu.pool.holds import Task
-from nomad_gpu.pool.listings import MEMORY_TYPE
 
 _FIRST_BRANCH = 615
 _CALL_SECONDS = 10.0  # a task waits for less, and may then get its limit just after its start
@@ -38,11 +37,10 @@ def sizes(snapshot: Snapshot, grants: Grants) -> dict[str, int]:
     """For the guard: the bytes that each granted ID stands for, if the driver is to hold them."""
     if why_none(snapshot):
         return {}
-    pool = snapshot.pool
-    listed = (each.listing.ids for each in pool.listed if each.listing.type == MEMORY_TYPE)
-    held = (hold.id for hold in pool.holds or () if hold.type == MEMORY_TYPE)
+    listings = (*(each.listing for each in snapshot.pool.listed), *snapshot.pool.ledger.reserved)
+    by_the_gib = (key for listing in listings if listing.kind.is_gib for key in listing.ids)
     granted = {*chain(*grants.device_ids.values(), *grants.tasks.values())}
-    return dict.fromkeys(sorted(granted.intersection(chain(held, *listed))), GIB)
+    return dict.fromkeys(sorted(granted.intersection(by_the_gib)), GIB)
 
 
 class _Limit(NamedTuple):
