@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from nomad_gpu.gpu.model import LoggedXid
 from nomad_gpu.health.reasons import Reason
-from nomad_gpu.node.snapshot import Confinement
+from nomad_gpu.node.snapshot import Confinement, DriverLimits
 from nomad_gpu.node.stored import Release
 from nomad_gpu.nvml.protocol import Message
 from nomad_gpu.pool.groups import ListedDevice
@@ -69,12 +69,20 @@ class UvmChecked(_Event, frozen=True):
     missing: bool
 
 
+class CdiChecked(_Event, frozen=True):
+    problems: Mapping[str, Reason]  # by UUID, for the devices that containers cannot be given
+
+
 class GrantsWritten(_Event, frozen=True):
     problem: Reason | None  # why that failed
 
 
 class ConfinementChanged(_Event, frozen=True):
     confinement: Confinement
+
+
+class DriverLimitsChecked(_Event, frozen=True):
+    limits: DriverLimits
 
 
 class MemoryMeasured(_Event, frozen=True):
@@ -154,8 +162,10 @@ Event = (
     | KernelLogFailed
     | StateDbRead
     | UvmChecked
+    | CdiChecked
     | GrantsWritten
     | ConfinementChanged
+    | DriverLimitsChecked
     | MemoryMeasured
     | StatsRequested
     | SlotsRequested

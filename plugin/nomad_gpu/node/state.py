@@ -15,7 +15,7 @@ from nomad_gpu.node import events, listing_health
 from nomad_gpu.node.driver_state import DriverState
 from nomad_gpu.node.events import Event
 from nomad_gpu.node.measurements import Measurements
-from nomad_gpu.node.snapshot import Confinement, Snapshot
+from nomad_gpu.node.snapshot import Confinement, DriverLimits, Snapshot
 from nomad_gpu.node.stored import StoredState
 from nomad_gpu.node.wanted import WantedListings
 from nomad_gpu.nvml.protocol import Quarantined, Report, Unavailable
@@ -50,8 +50,10 @@ class State:
         self._last_read: tuple[ClientState | Reason, PoolView] | None = None  # and what it led to
         self._announced = False
         self._lacks_uvm = False
+        self._cdi_problems: dict[str, Reason] = {}
         self._grants_problem: Reason | None = None
         self._confinement: Confinement | None = None
+        self._driver_limits: DriverLimits | None = None
         self._sample_period = 1.0
         self._refreshes = 0
         self._worker = events.WorkerChanged(restarts=0, avoids_processes=False)
@@ -105,10 +107,14 @@ class State:
                 self._kernel_log_problem = problem
             case events.UvmChecked(missing):
                 self._lacks_uvm = missing
+            case events.CdiChecked(cdi_problems):
+                self._cdi_problems = dict(cdi_problems)
             case events.GrantsWritten(grants_problem):
                 self._grants_problem = grants_problem
             case events.ConfinementChanged(confinement):
                 self._confinement = confinement
+            case events.DriverLimitsChecked(limits):
+                self._driver_limits = limits
             case events.StatsRequested(period):
                 self._sample_period = period
             case events.RefreshRequested():
@@ -258,6 +264,7 @@ class State:
                 settings,
                 self.measurements,
                 lacks_uvm=self._lacks_uvm,
+                cdi_problem=self._cdi_problems.get(key.uuid),
                 wrong_exec_nodes=wrong_exec_nodes.get(key.uuid),
                 slots_trusted=pool.slots_trusted,
                 grants_problem=self._grants_problem,
@@ -297,6 +304,7 @@ class State:
                 self._client_state.tasks, pool.holds or (), self._wanted.listings
             ),
             confinement=self._confinement,
+            driver_limits=self._driver_limits,
             announced=self._announced,
             grants_problem=self._grants_problem,
             kernel_log_problem=self._kernel_log_problem,
