@@ -51,6 +51,7 @@ def test_one_gpu_serves_shares_and_then_a_whole_job(gpu_agent, version):
     neighbour.kill()
     agent.sandbox.machine.set(0, processes=[])
     assert jobs.result(agent, whole) == uuid
+    assert node.overruns == {second["ID"]: None}
 
 
 def test_shares_that_lose_the_only_gpu_wait_for_it_through_kills(gpu_agent):

@@ -281,7 +281,7 @@ class MoveAllocation(Step, frozen=True):
         command = f"nomad alloc stop -namespace {shlex.quote(self.namespace)} {self.alloc_id[:8]}"
         return (
             f"move it with `{command}`, which spends no reschedule attempt; "
-            f"if it comes back to {self.node}, make that node ineligible during the stop"
+            f"if it comes back to {self.node}, wait 15 s and stop it again"
         )
 
 

@@ -16,7 +16,7 @@ def limits(nvml: NvmlFacts) -> Iterator[Finding]:
     """Says nothing unless some GPU is offered by the GiB."""
     if not (status := nvml.status):
         return
-    usages = {device.uuid: usage for device in status.devices if (usage := device.memory_account)}
+    usages = {d.uuid: usage for d in status.devices if (usage := d.memory_account) and usage.units}
     if status.driver_limits and (usages or status.config.get("memory_on_demand")):
         yield from _in_force(status.driver_limits)
     if not usages:

@@ -94,8 +94,11 @@ class MemoryLimiter:
         if problem and problem != self._feed.measurements.limits_problem:
             log.warning("no task is held to the GPU memory that it reserved: %s", problem)
         usage = {d.uuid: await self._measure(d, gib) for d, gib in _by_the_gib(snapshot)}
-        for gone in self._gpus.keys() - usage.keys():
-            del self._gpus[gone]
+        for uuid in self._gpus.keys() - usage.keys():
+            # The kill of a GPU's only share makes that GPU whole, and should still be shown.
+            if overruns := memory.still_shown(self._gpus.pop(uuid).overruns, (), time.time()):
+                self._gpus[uuid].overruns = overruns
+                usage[uuid] = MemoryUsage(0, overruns=overruns)
         self._feed.send(events.MemoryMeasured(usage, problem))
 
     async def _measure(self, device: Device, gib: int) -> MemoryUsage:

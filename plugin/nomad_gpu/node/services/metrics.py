@@ -172,7 +172,8 @@ def _memory(devices: tuple[DeviceStatus, ...]) -> Iterator[Metric]:
     for device in devices:
         if not (usage := device.memory_account):
             continue
-        offered.add_metric(_labels(device), usage.units * GIB)
+        if usage.units:
+            offered.add_metric(_labels(device), usage.units * GIB)
         if usage.others_bytes is not None:
             others.add_metric(_labels(device), usage.others_bytes)
         counts = {
