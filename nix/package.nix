@@ -45,6 +45,7 @@ python3Packages.buildPythonApplication {
     [
       google-re2
       grpcio
+      httpcore
       httpx
       msgpack
       msgspec
@@ -54,6 +55,7 @@ python3Packages.buildPythonApplication {
       pyyaml
       rich
       tomli-w
+      wsproto
     ]
     ++ lib.optional nvidiaGpuSupport nvidia-ml-py;
 

@@ -6,11 +6,14 @@ a password. httpx reads nothing from the environment or from ~/.netrc by itself.
 
 import json
 import ssl
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
+from http import HTTPStatus
 from ipaddress import ip_address
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
+import httpcore
 import httpx
 
 from nomad_gpu.api import proxy, tls
@@ -21,6 +24,7 @@ from nomad_gpu.errors import Error, NotFoundError
 __all__ = ["Api", "ClosedError", "DeniedError", "StatusError", "TlsError"]
 
 _MAX_BODY_BYTES = 2**27
+_MAX_QUOTED_BYTES = 1000
 _CLOSED = (BrokenPipeError, ConnectionResetError, ssl.SSLEOFError)
 _MALFORMED = "the address or the token is malformed"
 
@@ -36,9 +40,10 @@ class ClosedError(Error):
 class StatusError(Error):
     """The server answers with an HTTP status that no other error covers."""
 
-    def __init__(self, status: int) -> None:
+    def __init__(self, status: int, body: bytes = b"") -> None:
         super().__init__(f"it answers with HTTP status {status}")
         self.status = status
+        self.text = " ".join(body[:_MAX_QUOTED_BYTES].decode(errors="replace").split())
 
 
 class Api:
@@ -77,28 +82,67 @@ class Api:
         except ValueError:
             raise Error("the answer is not JSON") from None
 
-    def request(self, method: str, path: str) -> tuple[bytes, Mapping[str, str]]:
-        """The body and headers of an answer with status 200. Any other outcome is an `Error`."""
-        via, deadline = None, Deadline(self._seconds)
+    def request(
+        self, method: str, path: str, document: object = None
+    ) -> tuple[bytes, Mapping[str, str]]:
+        """The body and headers of an answer with status 200. Any other outcome is an `Error`.
+
+        `document` is sent as JSON.
+        """
+        deadline = Deadline(self._seconds)
+        extensions = {"trace": deadline.trace}
+        with (
+            self._connection() as (client, is_local),
+            deadline,
+            client.stream(method, path, json=document, extensions=extensions) as response,
+        ):
+            local = is_local(response)
+            body = _read_limited(response)
+        _check(response.status_code, body)
+        self.local = local
+        return body, response.headers
+
+    def stream(self, path: str) -> Generator[bytes, None, None]:
+        """The body at `path`, as it comes. It may have any size, and only each wait is limited."""
+        with self._connection() as (client, _), client.stream("GET", path) as response:
+            if response.status_code != HTTPStatus.OK:
+                _check(response.status_code, _read_limited(response))
+            yield from response.iter_raw()
+
+    @contextmanager
+    def upgrade(self, path: str, headers: Mapping[str, str]) -> Iterator[httpcore.NetworkStream]:
+        """The connection, once the server has switched it to the protocol that `headers` name."""
+        with (
+            self._connection() as (client, _),
+            client.stream("GET", path, headers=headers) as response,
+        ):
+            if response.status_code != HTTPStatus.SWITCHING_PROTOCOLS:
+                _check(response.status_code, _read_limited(response))
+                raise StatusError(response.status_code)
+            yield response.extensions["network_stream"]
+
+    @contextmanager
+    def _connection(self) -> Iterator[tuple[httpx.Client, Callable[[httpx.Response], bool]]]:
+        """A client, and a test of whether an answer is from this machine.
+
+        A failure of the connection leaves the block as an `Error`.
+        """
+        via = None
+
+        def is_local(response: httpx.Response) -> bool:
+            return url.scheme == "unix" or (via is None and _is_from_this_machine(response))
+
         try:
             url = urlsplit(self._address)
             via = self._proxy(url)
-            with (
-                self._client(url, via) as client,
-                deadline,
-                client.stream(method, path, extensions={"trace": deadline.trace}) as response,
-            ):
-                local = url.scheme == "unix" or (via is None and _is_from_this_machine(response))
-                body = _read_limited(response)
+            with self._client(url, via) as client:
+                yield client, is_local
         except (httpx.InvalidURL, httpx.LocalProtocolError, ValueError):
             raise Error(_MALFORMED) from None  # their own text may quote a secret
         except (httpx.TransportError, OSError) as error:
             kind, problem = self._explain(error)
             route = f", through the proxy {via.url.netloc.decode()}" if via else ""
             raise kind(problem + route) from None
-        _check(response.status_code, body)
-        self.local = local
-        return body, response.headers
 
     def _client(self, url: SplitResult, via: httpx.Proxy | None) -> httpx.Client:
         if url.scheme == "unix":
@@ -207,6 +251,6 @@ def _check(status: int, body: bytes) -> None:
     if status == 400 and b"HTTPS" in body:
         raise TlsError("it speaks HTTPS")
     if status != 200:
-        raise StatusError(status)
+        raise StatusError(status, body)
     if len(body) >= _MAX_BODY_BYTES:
         raise Error(f"the answer is over {_MAX_BODY_BYTES // 2**20} MiB")

@@ -1,4 +1,4 @@
-"""`nomad-gpu`: finds the subcommand, and turns its failures into one line and status 1."""
+"""`nomad-gpu`: finds the subcommand, and turns its failures into one line and a status."""
 
 import argparse
 import inspect
@@ -24,10 +24,12 @@ class _Subcommand(NamedTuple):
 
     module: str
     summary: str
+    failure: int | None = None  # the status of all its own failures, if 1 and 2 would be mistaken
 
 
 _GROUPS = {
     "jobs": {
+        "run": _Subcommand("run", "run a command on the cluster's GPUs", failure=125),
         "status": _Subcommand("status", "show the cluster's GPUs, their holders and waiting jobs"),
         "why": _Subcommand("why", "say why a job gets no GPU"),
         "rescue": _Subcommand("rescue", "keep moving allocations off failed GPUs"),
@@ -57,7 +59,12 @@ COMMANDS = {name: command for group in _GROUPS.values() for name, command in gro
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    arguments = _parser(next((word for word in words if word in COMMANDS), None)).parse_args(words)
+    chosen = next((word for word in words if word in COMMANDS), None)
+    failure = COMMANDS[chosen].failure if chosen else None
+    try:
+        arguments = _parser(chosen).parse_args(words)
+    except SystemExit as leaving:  # after a usage error, or after --help with status 0
+        sys.exit(leaving.code and (failure or leaving.code))
     logging.basicConfig(level=logging.DEBUG if arguments.debug else logging.CRITICAL)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a GPU's name may not suit the locale
@@ -76,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.debug:
             raise
         print(f"nomad-gpu: {error}", file=sys.stderr)
-        return 1
+        return failure or 1
     return status
 
 

@@ -1,4 +1,4 @@
-"""The commands that need only Nomad's HTTP API: `status`, `why` and `rescue`.
+"""The commands that need only Nomad's HTTP API: `run`, `status`, `why` and `rescue`.
 
-`reports`, `rescue` and `spare` make the requests. The other modules are rules, and do no I/O.
+`run`, `reports`, `rescue` and `spare` make the requests. The other modules are rules, with no I/O.
 """

@@ -1,0 +1,65 @@
+# shellcheck shell=sh
+# Runs on the node, as `sh -c SCRIPT nomad-gpu MODE DIRECTORY COMMAND...`, with comments removed.
+# MODE is "bare", "container" or "terminal". It must suit dash, bash and BusyBox, and any PATH.
+mode=$1 directory=$2
+shift 2
+
+# A container engine's log changes bytes that are not UTF-8, and Nomad stops reading it when the
+# container ends, read to the end or not. Nomad's own pipes have neither fault, but only root may
+# open them.
+logs=$NOMAD_ALLOC_DIR/logs
+pipe=$logs/.$NOMAD_TASK_NAME
+if [ "$mode" = container ] && [ -p "$pipe.stdout.fifo" ] && [ -w "$pipe.stdout.fifo" ]; then
+  exec >"$pipe.stdout.fifo" 2>"$pipe.stderr.fifo"
+  mode=bare
+fi
+
+refuse() {
+  printf 'nomad-gpu: %s\n' "$1" >&2
+  exit 125
+}
+
+# Nomad starts a task again after a reboot or a move, whatever its restart policy. The task's
+# directory outlasts the one and follows the other.
+started=$NOMAD_TASK_DIR/started
+[ ! -e "$started" ] || refuse "the command has been started before, and is not run again"
+true 2>/dev/null >"$started"
+
+if [ -n "$directory" ]; then
+  cd -- "$directory" 2>/dev/null || refuse "cannot enter $directory on the node; give --chdir"
+fi
+case $1 in
+*/*) [ -f "$1" ] && [ -x "$1" ] ;;
+*) command -v -- "$1" >/dev/null ;;
+esac || refuse "$1: no such command on the node"
+
+if [ "$mode" = terminal ]; then
+  exec "$@"
+elif [ -n "$TINI_KILL_PROCESS_GROUP" ]; then
+  # Docker's init sends each signal to the command and its children. This shell only outlives it.
+  trap : HUP INT TERM USR1 USR2
+  (exec "$@")
+  status=$?
+elif /usr/bin/env --default-signal=INT /bin/sh -c : 2>/dev/null; then
+  # Nomad signals only this process, but a terminal's Ctrl-C reaches the whole group. A shell has
+  # its background commands ignore SIGINT, which only `env` can undo, from coreutils 8.31.
+  trap 'again=1; trap "" INT; kill -s INT 0' INT
+  for name in HUP TERM USR1 USR2; do trap "again=1; kill -s $name \$!" $name; done
+  /usr/bin/env --default-signal=INT,QUIT /bin/sh -c 'exec "$@"' "$0" "$@" &
+  again=1
+  while [ -n "$again" ]; do
+    again=
+    wait $! 2>/dev/null
+    status=$?
+  done
+else
+  exec "$@"
+fi
+
+# Where the engine's log is in use after all, stay until Nomad has stopped copying from it.
+seen=
+while [ "$mode" = container ] && sizes=$(ls -ln "$logs" 2>/dev/null) && [ "$sizes" != "$seen" ]; do
+  seen=$sizes
+  sleep 1
+done
+exit $status
