@@ -27,6 +27,7 @@ def check_demo(result):
     assert "The GPUs are SIMULATED" in result.stdout
     assert "Power usage         = 23 / 250 W" in result.stdout
     assert HELLO in result.stdout
+    assert HELLO.replace("Hello from", "\nThis command has") in result.stdout
     assert "= /dev/" not in result.stdout
     assert "\n  held by default/hello-gpu, allocation " in result.stdout
 

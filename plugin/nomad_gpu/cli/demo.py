@@ -4,17 +4,22 @@ It uses this machine's GPUs if it has any, and simulated ones otherwise.
 """
 
 import argparse
+import os
+import shlex
 import shutil
 import signal
+import subprocess
 import tempfile
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from nomad_gpu.cli import list_gpus
+from nomad_gpu import executables
+from nomad_gpu.cli import list_gpus, options
 from nomad_gpu.errors import Error
 from nomad_gpu.health import reasons
 from nomad_gpu.node import client, probe, state_dir
+from nomad_gpu.pool.listings import GPU_TYPE
 from nomad_gpu.settings import Settings
 from nomad_gpu.sim import nomad_binary, profile
 from nomad_gpu.sim.agent import Agent
@@ -22,6 +27,7 @@ from nomad_gpu.sim.machine import Machine
 from nomad_gpu.sim.sandbox import Sandbox
 
 _DEFAULT_PROFILE = "rtx2080"
+_RUN = ("run", "--gpus", "1", "--", "sh", "-c", "echo This command has $NOMAD_GPU_UUIDS")
 _JOB = """
 job "hello-gpu" {
   type        = "batch"
@@ -97,8 +103,11 @@ def _demonstrate(agent: Agent) -> None:
     gpu_sections = (text for text in sections if text.startswith("Device") and "nvidia/" in text)
     print("\n\n".join(gpu_sections), end="\n\n")
     # A machine may have only MIG devices, whose type has the longer name.
-    device = f"nvidia/{min(group['Type'] for group in agent.device_groups())}"
-    _step(f'Running a job that asks for device "{device}"')
+    kind = min(group["Type"] for group in agent.device_groups())
+    if kind == GPU_TYPE:
+        _run_a_command(agent)
+    device = f"nvidia/{kind}"
+    _step(f'Running a job file that asks for device "{device}"')
     job = agent.submit(_JOB.replace("nvidia/gpu", device))
     output = agent.wait_for(
         lambda: "".join(agent.output(alloc, "hello") for alloc in agent.allocations(job)), "the job"
@@ -110,11 +119,30 @@ def _demonstrate(agent: Agent) -> None:
     agent.api(f"job/{job}", "DELETE")  # which frees the GPU for whoever keeps the agent
 
 
+def _run_a_command(agent: Agent) -> None:
+    _step(f"nomad-gpu {shlex.join(_RUN)}")
+    command = [str(executables.find("nomad-gpu")), _RUN[0], *_own_options(), *_RUN[1:]]
+    environment = agent.environment | {"NOMAD_ADDR": agent.address}
+    process = agent.sandbox.run(
+        lambda: subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, cwd="/")
+    )
+    if process.wait():
+        raise Error(f"`nomad-gpu run` ended with status {process.returncode}")
+    print()
+
+
+def _own_options() -> list[str]:
+    """The agent is this user's, and unless that is root, it cannot be told to run as any user."""
+    return ["--user="] if os.geteuid() else []
+
+
 def _keep(agent: Agent) -> None:
     assert agent.process
     inside = f"nsenter -t {agent.process.pid} -m -n --wd=. " if agent.sandbox.private else ""
     _step("Nomad is still running; Ctrl-C stops it. From another terminal, try:")
     print(f"{inside}{agent.nomad} node status -address={agent.address} -self")
+    shell = shlex.join([options.program(), "run", *_own_options(), "--pty", "--", "sh"])
+    print(f"{inside}env NOMAD_ADDR={agent.address} {shell}")
     print(f"nomad-gpu list --state-dir {agent.state_dir}", flush=True)
     with suppress(KeyboardInterrupt):
         signal.pause()
