@@ -3,6 +3,7 @@
 import json
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from http import HTTPStatus
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
@@ -17,6 +18,11 @@ from nomad_gpu.text import printable
 
 _Answer = TypeVar("_Answer")
 JobDocument = dict[str, Any]  # a job as Nomad has parsed it, to be sent back unchanged
+
+
+def is_denial(error: Error) -> bool:
+    """A server that has just started also denies valid tokens, until it has replayed its log."""
+    return isinstance(error, RefusedError) and error.status == HTTPStatus.FORBIDDEN
 
 
 class RunClient(NomadClient):

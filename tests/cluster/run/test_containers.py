@@ -60,7 +60,9 @@ def test_a_container_behaves_like_the_command(agent):
 
 @pytest.mark.parametrize("user", ["0", "1000"])
 def test_a_burst_of_binary_output_arrives_whole(agent, user):
-    script = "f=$NOMAD_TASK_DIR/f; head -c 40000000 /dev/urandom >$f; busybox md5sum <$f >&2; cat $f"
+    script = (
+        "f=$NOMAD_TASK_DIR/f; head -c 40000000 /dev/urandom >$f; busybox md5sum <$f >&2; cat $f"
+    )
     status, stdout, stderr = run(agent, *IMAGE, "--user", user, "--", "sh", "-c", script)
     assert (status, len(stdout)) == (0, 40_000_000)
     assert stderr == f"{hashlib.md5(stdout).hexdigest()}  -\n"

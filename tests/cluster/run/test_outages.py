@@ -151,7 +151,9 @@ def test_a_detached_job_that_is_moved_does_not_run_twice(new_cluster, new_direct
         (first,) = client.allocations()
         server.api(f"node/{first['NodeID']}/eligibility", "POST", {"Eligibility": "ineligible"})
         server.api(f"allocation/{first['ID']}/stop?namespace=team", "POST")
-        second = until(lambda: [a for a in client.allocations()[1:] if a["ClientStatus"] == "failed"])
+        second = until(
+            lambda: [a for a in client.allocations()[1:] if a["ClientStatus"] == "failed"]
+        )
         log = f"client/fs/logs/{second[0]['ID']}?namespace=team&task=main&type=stderr&plain=true"
         until(lambda: "is not run again" in server.api(log))
     assert runs.read_text() == "once\n"

@@ -5,6 +5,7 @@ makes every decision, and so can always answer Ctrl-C.
 """
 
 import signal
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -43,6 +44,7 @@ class Follower:
         """The exit status."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda got, _: self._post(self._on_signal, got))
+        threading.excepthook = lambda crash: self._post(_raise, crash.exc_value)
         self._start(self._watch)
         self._start(self._narrator.narrate)
         with self._terminal_mode:
@@ -100,7 +102,7 @@ class Follower:
             end = Outcome(terminal.attach(self._nomad, self._request, allocation_id))
         except Error as error:
             end = Outcome(NOT_RUN, f"the terminal was lost: {error}")
-        if end.status == NOT_RUN or end.status == 128 + signal.SIGKILL:
+        if end.status in (NOT_RUN, 128 + signal.SIGKILL):
             time.sleep(_VERDICT_SECONDS)
         self._post(self._end, end)
 
@@ -139,3 +141,8 @@ class Follower:
         if not self._stopper:
             self._stopper = self._start(watchdog.stop_job, self._nomad, self._request.job_id)
         return self._stopper
+
+
+def _raise(error: BaseException) -> None:
+    """So that a thread's crash ends the client, which would otherwise wait for its news."""
+    raise error

@@ -17,6 +17,7 @@ from nomad_gpu.cluster.run.request import (
 
 _LOG_FILES = 10
 _KILL_SECONDS = 30  # the most that an agent allows by default
+_PULL_SECONDS = 3600  # the default of five minutes is too short for an image with CUDA in it
 _FOR_EVER = 2**31 - 1  # in seconds. Not every `sleep` takes "infinity"
 _GPUS_IN_ORDER = 16
 _ESCAPES = {"\n": "\\n", '"': '\\"', "\\": "\\\\"}
@@ -100,7 +101,9 @@ def _main_task(request: Request, choices: Choices) -> Lines:
             kill_signal="SIGINT",
             kill_timeout=f"{_KILL_SECONDS}s",
         ),
-        _block("config", _config(request, choices, command), _for_real_work(choices)),
+        _block(
+            "config", _config(request, choices, command, _PULL_SECONDS), _for_real_work(choices)
+        ),
         _block("meta", _settings(dollar="$")) if own != request.env else (),
         _block("env", _settings(**env | own)),
         # Nomad wants the disk to be larger than one stream's files.
@@ -114,11 +117,13 @@ def _main_task(request: Request, choices: Choices) -> Lines:
 def _helper_task(
     request: Request, choices: Choices, name: str, script: str, lifecycle: Lines
 ) -> Lines:
+    # After a stop in the middle of a pull, KEEP_LOGS would go on pulling, and hold the GPUs.
+    pull_seconds = KEEP_LOGS_SECONDS if name == KEEP_LOGS else _PULL_SECONDS
     return _block(
         f'task "{name}"',
         _settings(driver=choices.driver, user=request.user or None, kill_signal="SIGKILL"),
         _block("lifecycle", lifecycle),
-        _block("config", _config(request, choices, ["/bin/sh", "-c", script])),
+        _block("config", _config(request, choices, ["/bin/sh", "-c", script], pull_seconds)),
         # NVIDIA's images ask for every GPU.
         _block("env", _settings(NVIDIA_VISIBLE_DEVICES="void")) if request.image else (),
         _logs(1, 1),
@@ -126,13 +131,13 @@ def _helper_task(
     )
 
 
-def _config(request: Request, choices: Choices, command: Sequence[str]) -> Lines:
+def _config(request: Request, choices: Choices, command: Sequence[str], pull_seconds: int) -> Lines:
     """The node reads each text in a `config` block as a template once more."""
     words = list(map(_literal, command))
     if choices.driver == "raw_exec":
         return _settings(command=words[0], args=words[1:])
-    # The default of five minutes is too short for an image with CUDA in it.
-    return _settings(image=_literal(request.image), image_pull_timeout="1h", entrypoint=words)
+    image = _literal(request.image)
+    return _settings(image=image, image_pull_timeout=f"{pull_seconds}s", entrypoint=words)
 
 
 def _for_real_work(choices: Choices) -> Iterator[str]:

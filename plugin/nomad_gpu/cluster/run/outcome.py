@@ -62,8 +62,9 @@ def of(
 def _ended_unused(allocation: RunAllocation) -> bool:
     main = allocation.task(MAIN)
     has_ended = main.is_dead or allocation.client_status == "complete"
-    was_used = has_started(allocation) or main.of_type(*_CANNOT_START)
-    return has_ended and allocation.desired_status != "run" and not was_used
+    has_failed = main.of_type(*_CANNOT_START) and not _was_killed(main)
+    is_stopped = allocation.desired_status != "run"
+    return has_ended and is_stopped and not (has_started(allocation) or has_failed)
 
 
 def _is_restarted(allocation: RunAllocation) -> bool:
@@ -71,9 +72,10 @@ def _is_restarted(allocation: RunAllocation) -> bool:
     return len(main.of_type(_STARTED)) > 1 or bool(main.of_type(*_STARTS_AGAIN))
 
 
-def _was_killed(main: TaskHistory) -> bool:
-    """Whether Nomad began to kill the task before it had ended by itself."""
-    return [event.type for event in main.of_type(_KILLING, _TERMINATED)][:1] == [_KILLING]
+def _was_killed(task: TaskHistory) -> bool:
+    """Whether Nomad began to kill the task before it had ended or failed by itself."""
+    ends = task.of_type(_KILLING, _TERMINATED, *_CANNOT_START)
+    return bool(ends) and ends[0].type == _KILLING
 
 
 def _not_started(allocation: RunAllocation, request: Request) -> Outcome:
@@ -100,12 +102,11 @@ def _by_time_limit(limit: TaskHistory, request: Request) -> Outcome | None:
 
 
 def _by_exit_code(end: TaskEvent | None, ram_mib: int, *, was_killed: bool) -> Outcome:
-    code, error = (
-        (int(end.detail("exit_code") or -1), end.detail("exit_message")) if end else (-1, "")
-    )
+    if not end:
+        return Outcome(NOT_RUN, "the command was lost: Nomad has no exit status for it")
+    code, error = int(end.detail("exit_code")), end.detail("exit_message")
     if code < 0 or (code == 0 and error):  # a driver that lost its process has no code to report
-        return Outcome(NOT_RUN, f"the command was lost: {error or 'Nomad has no exit status'}")
-    assert end
+        return Outcome(NOT_RUN, f"the command was lost: {error or 'no reason is given'}")
     ram = f"its {ram_mib} MiB of RAM; raise --ram"
     if end.detail("oom_killed") == "true":
         return Outcome(code, f"the command ran out of {ram}")

@@ -1,7 +1,7 @@
 """Turns a request into a job for this cluster, or says why it cannot run there."""
 
 from collections.abc import Callable
-from http import HTTPStatus
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from nomad_gpu.api.jobs import Job
 from nomad_gpu.api.models import NomadNode
 from nomad_gpu.api.nomad import RefusedError
-from nomad_gpu.api.runs import JobDocument, RunClient
+from nomad_gpu.api.runs import JobDocument, RunClient, is_denial
 from nomad_gpu.cluster.run import fit, job_file, probes
 from nomad_gpu.cluster.run.request import Choices, Request
 from nomad_gpu.errors import Error
@@ -52,7 +52,7 @@ def _gpu_nodes(nomad: RunClient) -> list[NomadNode] | None:
     try:
         return [node for node in nomad.nodes() if node.groups]
     except RefusedError as error:
-        if error.status != HTTPStatus.FORBIDDEN:
+        if not is_denial(error):
             raise
         return None
 
@@ -75,19 +75,16 @@ def _check_rights(nomad: RunClient, request: Request) -> None:
 
 
 def _by_probes(nomad: RunClient, request: Request) -> Choices:
-    def has_gpus(driver: str) -> bool:
-        return probes.has_gpus(nomad, request, driver)
-
+    has_gpus = partial(probes.has_gpus, nomad, request)
     no_node = f"no node that is ready has {request.gpus_in_words}"
     if not (driver := _first_driver(request, has_gpus)):
-        others = replace(request, image="" if request.image else "any")
-        if _first_driver(others, has_gpus):
+        other_way = replace(request, image="" if request.image else "any")
+        is_anywhere = _first_driver(request, partial(probes.has_node, nomad, request))
+        if not is_anywhere or _first_driver(other_way, has_gpus):
             raise _no_driver(request)
         raise Error(f"{no_node} in good health", "`nomad-gpu status` shows what there is")
     choices = fit.usual_choices(request, driver)
-    if not probes.has_gpus(
-        nomad, request, driver, probes.size_constraints(request, choices.ram_mib)
-    ):
+    if not has_gpus(driver, probes.size_constraints(request, choices.ram_mib)):
         cpus = f" and {request.cpus} cores" if request.cpus else ""
         raise Error(f"{no_node} with {choices.ram_mib} MiB of RAM{cpus}", "lower --ram or --cpus")
     return choices

@@ -4,7 +4,7 @@ The scheduler sees only nodes that are ready and devices that are healthy, so th
 than `fit`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -19,7 +19,7 @@ def has_node(
     request: Request,
     driver: str,
     device: DeviceRequest | None = None,
-    constraints: Iterable[Constraint] = (),
+    constraints: Sequence[Constraint] = (),
 ) -> bool:
     """Whether a node has all this, busy or not. While no node is ready, any may turn out to."""
     plan = nomad.plan(nomad.parse(job_file.probe(request, driver, device, constraints)))
@@ -30,7 +30,7 @@ def has_node(
 
 
 def has_gpus(
-    nomad: RunClient, request: Request, driver: str, constraints: Iterable[Constraint] = ()
+    nomad: RunClient, request: Request, driver: str, constraints: Sequence[Constraint] = ()
 ) -> bool:
     """Whether a node has the request's GPUs, or may have them when other jobs have ended."""
     return any(has_node(nomad, request, driver, each, constraints) for each in _forms(request))

@@ -2,21 +2,18 @@
 
 import time
 from collections.abc import Callable
-from http import HTTPStatus
 from threading import Event
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import TypeVar
 
 from nomad_gpu.api.models import PlacementFailure
-from nomad_gpu.api.nomad import RefusedError
 from nomad_gpu.api.run_models import RunAllocation
-from nomad_gpu.api.runs import RunClient
+from nomad_gpu.api.runs import RunClient, is_denial
 from nomad_gpu.cluster import reports
 from nomad_gpu.cluster.run import outcome
 from nomad_gpu.cluster.run.request import MAIN, Request
 from nomad_gpu.errors import Error
 from nomad_gpu.health import reasons
 
-_P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 _NOT_WAITING = ("placed", "not-running")
@@ -29,7 +26,6 @@ class Narrator:
     def __init__(self, nomad: RunClient, request: Request, say: Callable[[str], None]) -> None:
         self._nomad, self._request, self._say = nomad, request, say
         self._began, self._over, self._last_reason = time.monotonic(), Event(), ""
-        self._reads_nodes = True
         self.allocation: RunAllocation | None = None
 
     def narrate(self) -> None:
@@ -56,34 +52,32 @@ class Narrator:
         return time.monotonic() - self._began
 
     def _for_node(self) -> str:
-        request = self._request
-        if report := self._if_allowed(reports.job_report, request.namespace, request.job_id):
+        nomad, key = self._nomad, (self._request.namespace, self._request.job_id)
+        if report := _if_allowed(lambda: reports.job_report(nomad, *key)):
             waiting = (each for _, each in report.explanations if each.cause not in _NOT_WAITING)
             return ". ".join(words for each in waiting for words in each.statements)
-        job = self._nomad.job(request.namespace, request.job_id)
-        failed = [each for each in self._nomad.evaluations(job) if each.failures] if job else []
+        job = nomad.job(*key)
+        failed = [each for each in nomad.evaluations(job) if each.failures] if job else []
         latest = max(failed, key=lambda evaluation: evaluation.modify_index, default=None)
         failure = latest and (latest.failures or {}).get(MAIN)
-        return _by_the_scheduler(failure, request) if failure else ""
+        return _by_the_scheduler(failure, self._request) if failure else ""
 
     def _on_node(self, allocation: RunAllocation) -> str:
         events = allocation.task(MAIN).events
         state = events[-1].display_message if events else "the node has yet to take it"
-        if self._request.gib and self._if_allowed(_waits_for_gpu, allocation):
+        if self._request.gib and _if_allowed(lambda: _waits_for_gpu(self._nomad, allocation)):
             state = reasons.WAITING_FOR_GPU.what
         return f"on {allocation.node_name}: {state}"
 
-    def _if_allowed(
-        self, read: Callable[Concatenate[RunClient, _P], _T], *args: _P.args, **kwargs: _P.kwargs
-    ) -> _T | None:
-        """None if the token may not read nodes."""
-        try:
-            return read(self._nomad, *args, **kwargs) if self._reads_nodes else None
-        except RefusedError as error:
-            if error.status != HTTPStatus.FORBIDDEN:
-                raise
-            self._reads_nodes = False
-            return None
+
+def _if_allowed(read: Callable[[], _T]) -> _T | None:
+    """None if the token may not read nodes."""
+    try:
+        return read()
+    except Error as error:
+        if not is_denial(error):
+            raise
+        return None
 
 
 def _waits_for_gpu(nomad: RunClient, allocation: RunAllocation) -> bool:

@@ -3,12 +3,10 @@
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from http import HTTPStatus
 from typing import TypeVar
 
-from nomad_gpu.api.nomad import RefusedError
 from nomad_gpu.api.run_models import RunAllocation
-from nomad_gpu.api.runs import RunClient
+from nomad_gpu.api.runs import RunClient, is_denial
 from nomad_gpu.cluster.run import outcome
 from nomad_gpu.cluster.run.request import SILENCE_SECONDS
 from nomad_gpu.errors import Error
@@ -16,7 +14,7 @@ from nomad_gpu.errors import Error
 _T = TypeVar("_T")
 
 _QUIET_SECONDS = 3  # a shorter outage is not worth a word
-_DENIED_SECONDS = 60  # after this, the token has expired or been revoked
+_DENIED_SECONDS = 300  # after this, the token has expired or been revoked
 
 
 class EndedError(Error):
@@ -60,22 +58,22 @@ def _next(
 
 
 def _through_outages(request: Callable[[], _T], say: Callable[[str], None]) -> _T:
-    failing_since, has_said = None, False
+    failing_since, denied_since, has_said = None, None, False
     while True:
         try:
             answer = request()
         except EndedError:
             raise
         except Error as error:
-            failing_since = failing_since or time.monotonic()
-            seconds = time.monotonic() - failing_since
-            is_denied = isinstance(error, RefusedError) and error.status == HTTPStatus.FORBIDDEN
-            if is_denied and seconds > _DENIED_SECONDS:
+            now = time.monotonic()
+            failing_since = failing_since or now
+            denied_since = (denied_since or now) if is_denial(error) else None
+            if denied_since and now - denied_since > _DENIED_SECONDS:
                 raise EndedError(f"cannot follow the job, which may run on: {error}") from None
-            if seconds > _QUIET_SECONDS and not has_said:
+            if now - failing_since > _QUIET_SECONDS and not has_said:
                 say(f"{error.problem}; the job goes on, and this keeps trying")
                 has_said = True
-            time.sleep(min(0.2 + seconds / 10, 5))
+            time.sleep(min(0.2 + (now - failing_since) / 10, 5))
         else:
             if has_said:
                 say("Nomad answers again")

@@ -6,16 +6,15 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from http import HTTPStatus
 
 from nomad_gpu.api.models import LIVE_STATUSES
-from nomad_gpu.api.nomad import RefusedError
-from nomad_gpu.api.runs import RunClient
+from nomad_gpu.api.runs import RunClient, is_denial
 from nomad_gpu.cluster.run.request import KEEP_LOGS
 from nomad_gpu.errors import Error
 
 _ARRIVAL_SECONDS = 30  # a job that was on its way when the client died arrives within this
 _OUTAGE_SECONDS = 24 * 3600
+_DENIED_SECONDS = 600  # after this, the token has expired or been revoked
 _ENDING_SECONDS = 60  # from the stop of a job to the end of its tasks
 
 
@@ -64,7 +63,7 @@ def stop_job(nomad: RunClient, job_id: str, *, may_be_on_its_way: bool = False) 
             nomad.stop_job(job_id)
         return True
 
-    _repeat(is_stopped, _OUTAGE_SECONDS)
+    _repeat(is_stopped, _OUTAGE_SECONDS, _DENIED_SECONDS)
 
 
 def _end_keep_logs(nomad: RunClient, job_id: str) -> None:
@@ -78,20 +77,23 @@ def _end_keep_logs(nomad: RunClient, job_id: str) -> None:
                 nomad.signal(allocation.id, KEEP_LOGS, "SIGTERM")
         return not live
 
-    _repeat(has_ended, _ENDING_SECONDS)
+    _repeat(has_ended, _ENDING_SECONDS, denied_seconds=0)
 
 
-def _repeat(is_done: Callable[[], bool], seconds: float) -> None:
-    """Until it is done, the token is refused, or the time is up."""
-    began = time.monotonic()
-    while (waited := time.monotonic() - began) < seconds:
+def _repeat(is_done: Callable[[], bool], seconds: float, denied_seconds: float) -> None:
+    """Until it is done, the time is up, or the token has been denied for `denied_seconds`."""
+    began = not_denied_at = time.monotonic()
+    while (now := time.monotonic()) < began + seconds:
         try:
             if is_done():
                 return
+            not_denied_at = now
         except Error as error:
-            if isinstance(error, RefusedError) and error.status == HTTPStatus.FORBIDDEN:
+            if not is_denial(error):
+                not_denied_at = now
+            elif now >= not_denied_at + denied_seconds:
                 return
-        time.sleep(min(0.2 + waited / 10, 10))
+        time.sleep(min(0.2 + (now - began) / 10, 10))
 
 
 def _leave_the_terminal(keep: int) -> None:
