@@ -39,7 +39,7 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         return self.wfile.write(body)
 
-    do_GET = do_POST = do_CONNECT = respond  # noqa: N815
+    do_GET = do_POST = do_DELETE = do_CONNECT = respond  # noqa: N815
 
     def tunnel(self):
         with socket.create_connection(self.server.upstream.server_address) as upstream:

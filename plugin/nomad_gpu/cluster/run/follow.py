@@ -16,7 +16,7 @@ from threading import Thread
 from nomad_gpu.api.run_models import RunAllocation
 from nomad_gpu.api.runs import RunClient
 from nomad_gpu.cluster.run import outcome, terminal, watch, watchdog
-from nomad_gpu.cluster.run.logs import LogCopier
+from nomad_gpu.cluster.run.logs import STREAMS, LogCopier
 from nomad_gpu.cluster.run.outcome import NOT_RUN, Outcome
 from nomad_gpu.cluster.run.request import MAIN, SILENCE_SECONDS, Request
 from nomad_gpu.cluster.run.waiting import Narrator
@@ -91,10 +91,9 @@ class Follower:
             self._terminal_mode.enter_context(terminal.raw_mode())
             self._start(self._use_terminal, allocation.id)
             return
-        for descriptor, name in enumerate(("stdout", "stderr"), 1):
-            frames_from = partial(self._nomad.log, allocation.id, MAIN, name)
+        for name in STREAMS:
             on_end = partial(self._post, self._on_stream_end, name)
-            self._copiers.append(LogCopier(name, frames_from, descriptor, self._say, on_end))
+            self._copiers.append(LogCopier(self._nomad, allocation.id, name, self._say, on_end))
             self._open_streams += 1
 
     def _use_terminal(self, allocation_id: str) -> None:

@@ -56,10 +56,15 @@ else
   exec "$@"
 fi
 
-# Where the engine's log is in use after all, stay until Nomad has stopped copying from it.
-seen=
-while [ "$mode" = container ] && sizes=$(ls -ln "$logs" 2>/dev/null) && [ "$sizes" != "$seen" ]; do
-  seen=$sizes
-  sleep 1
-done
+# Where the engine's log is in use after all, it holds back a last line that has no newline. End
+# that with a mark, which logs.py removes and a terminal does not show. Then stay until Nomad has
+# copied everything.
+if [ "$mode" = container ]; then
+  for stream in 1 2; do printf '\033_%s\033\\\n' "$NOMAD_ALLOC_ID" >&$stream; done
+  seen=
+  while sizes=$(ls -ln "$logs" 2>/dev/null) && [ "$sizes" != "$seen" ]; do
+    seen=$sizes
+    sleep 1
+  done
+fi
 exit $status

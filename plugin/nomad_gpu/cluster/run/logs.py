@@ -1,4 +1,4 @@
-"""Copies one of a task's two logs to a file descriptor, each byte once, and says what was lost.
+"""Copies the task's stdout or stderr to ours, each byte once, and says what was lost.
 
 Nomad's `follow` never ends, so the log is read again and again from an offset. That offset counts
 only the files that remain, and Nomad deletes the oldest without a word. So each read begins one
@@ -10,15 +10,19 @@ import select
 import time
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
+from functools import partial
 from http import HTTPStatus
 from itertools import chain
 from queue import Queue
 from threading import Event, Thread
 
 from nomad_gpu.api.run_models import LogFrame
+from nomad_gpu.api.runs import RunClient
 from nomad_gpu.api.transport import StatusError
+from nomad_gpu.cluster.run.request import MAIN
 from nomad_gpu.errors import Error
 
+STREAMS = {"stdout": 1, "stderr": 2}  # with their file descriptors
 _MAX_WAITING_FRAMES = 4096  # of 64 KiB each. They wait for a slow reader, such as a pager
 _FLUSH_SECONDS = 0.25  # Nomad writes a log out every 0.1 s
 _GONE_SECONDS = 5  # a server also answers 404 while it has no connection to the node
@@ -72,19 +76,36 @@ class LogReader:
         return is_new
 
 
+class MarkFilter:
+    """Takes out the mark with which launch.sh may end a container's output."""
+
+    def __init__(self, allocation_id: str) -> None:
+        self._mark = f"\x1b_{allocation_id}\x1b\\\n".encode()
+        self.held = b""  # it may be the start of the mark
+
+    def passing(self, data: bytes) -> bytes:
+        data = (self.held + data).replace(self._mark, b"")
+        sizes = range(len(self._mark) - 1, 0, -1)
+        end = len(data) - next((size for size in sizes if data.endswith(self._mark[:size])), 0)
+        self.held = data[end:]
+        return data[:end]
+
+
 class LogCopier:
     """Reads on one thread and writes on another, so that a slow reader of ours loses nothing."""
 
     def __init__(
         self,
+        nomad: RunClient,
+        allocation_id: str,
         name: str,
-        frames_from: Callable[[int], Generator[LogFrame, None, None]],
-        descriptor: int,
         say: Callable[[str], None],
         on_end: Callable[[OSError | None], None],
     ) -> None:
         """`on_end` is called once all has been written, or with the error that prevents it."""
-        self._name, self._descriptor, self._say, self._on_end = name, descriptor, say, on_end
+        self._name, self._say, self._on_end = name, say, on_end
+        self._filter = MarkFilter(allocation_id)
+        frames_from = partial(nomad.log, allocation_id, MAIN, name)
         self._waiting = Queue[bytes | str | None](_MAX_WAITING_FRAMES)  # text is for `say`
         gap = f"some of {name} was lost here: the node deleted it before it was read"
         self._reader = LogReader(frames_from, self._waiting.put, lambda: self._waiting.put(gap))
@@ -133,7 +154,8 @@ class LogCopier:
                 if isinstance(item, str):
                     self._say(item)
                 else:
-                    write_all(self._descriptor, item)
+                    write_all(STREAMS[self._name], self._filter.passing(item))
+            write_all(STREAMS[self._name], self._filter.held)
         except OSError as error:
             self._on_end(error)
         else:

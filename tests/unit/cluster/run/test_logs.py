@@ -5,7 +5,7 @@ import random
 import pytest
 
 from nomad_gpu.api.run_models import LogFrame
-from nomad_gpu.cluster.run.logs import LogReader
+from nomad_gpu.cluster.run.logs import LogReader, MarkFilter
 from nomad_gpu.errors import Error
 
 FRAME, KEPT_FILES = 8, 3
@@ -88,3 +88,11 @@ def test_an_answer_that_ends_before_it_began_is_not_taken_for_the_logs_end():
     node.files = {}
     with pytest.raises(Error):
         reader.read()
+
+
+def test_the_mark_is_taken_out_wherever_it_is_split_and_nothing_else_is():
+    output = b"\x1b[1m50%\x1b_i\x1b"
+    stream = output + b"\x1b_id\x1b\\\n"
+    for cut in range(len(stream)):
+        marks = MarkFilter("id")
+        assert marks.passing(stream[:cut]) + marks.passing(stream[cut:]) + marks.held == output
