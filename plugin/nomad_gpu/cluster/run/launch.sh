@@ -1,17 +1,17 @@
-# shellcheck shell=sh
 # Runs on the node, as `sh -c SCRIPT nomad-gpu MODE DIRECTORY COMMAND...`, with comments removed.
 # MODE is "bare", "container" or "terminal". It must suit dash, bash and BusyBox, and any PATH.
-mode=$1 directory=$2
+# Its variables begin with "_", so that they overwrite none of the command's.
+_mode=$1 _directory=$2
 shift 2
 
 # A container engine's log changes bytes that are not UTF-8, and Nomad stops reading it when the
 # container ends, read to the end or not. Nomad's own pipes have neither fault, but only root may
 # open them.
-logs=$NOMAD_ALLOC_DIR/logs
-pipe=$logs/.$NOMAD_TASK_NAME
-if [ "$mode" = container ] && [ -p "$pipe.stdout.fifo" ] && [ -w "$pipe.stdout.fifo" ]; then
-  exec >"$pipe.stdout.fifo" 2>"$pipe.stderr.fifo"
-  mode=bare
+_logs=$NOMAD_ALLOC_DIR/logs
+_pipe=$_logs/.$NOMAD_TASK_NAME
+if [ "$_mode" = container ] && [ -p "$_pipe.stdout.fifo" ] && [ -w "$_pipe.stdout.fifo" ]; then
+  exec >"$_pipe.stdout.fifo" 2>"$_pipe.stderr.fifo"
+  _mode=bare
 fi
 
 refuse() {
@@ -21,36 +21,36 @@ refuse() {
 
 # Nomad starts a task again after a reboot or a move, whatever its restart policy. The task's
 # directory outlasts the one and follows the other.
-started=$NOMAD_TASK_DIR/started
-[ ! -e "$started" ] || refuse "the command has been started before, and is not run again"
-true 2>/dev/null >"$started"
+_started=$NOMAD_TASK_DIR/started
+[ ! -e "$_started" ] || refuse "the command has been started before, and is not run again"
+true 2>/dev/null >"$_started"
 
-if [ -n "$directory" ]; then
-  cd -- "$directory" 2>/dev/null || refuse "cannot enter $directory on the node; give --chdir"
+if [ -n "$_directory" ]; then
+  cd -- "$_directory" 2>/dev/null || refuse "cannot enter $_directory on the node; give --chdir"
 fi
 case $1 in
 */*) [ -f "$1" ] && [ -x "$1" ] ;;
 *) command -v -- "$1" >/dev/null ;;
 esac || refuse "$1: no such command on the node"
 
-if [ "$mode" = terminal ]; then
+if [ "$_mode" = terminal ]; then
   exec "$@"
-elif [ -n "$TINI_KILL_PROCESS_GROUP" ]; then
+elif [ -n "$TINI_KILL_PROCESS_GROUP" ] && [ $PPID = 1 ]; then
   # Docker's init sends each signal to the command and its children. This shell only outlives it.
   trap : HUP INT TERM USR1 USR2
   (exec "$@")
-  status=$?
+  _status=$?
 elif /usr/bin/env --default-signal=INT /bin/sh -c : 2>/dev/null; then
   # Nomad signals only this process, but a terminal's Ctrl-C reaches the whole group. A shell has
   # its background commands ignore SIGINT, which only `env` can undo, from coreutils 8.31.
-  trap 'again=1; trap "" INT; kill -s INT 0' INT
-  for name in HUP TERM USR1 USR2; do trap "again=1; kill -s $name \$!" $name; done
+  trap '_again=1; trap "" INT; kill -s INT 0' INT
+  for _name in HUP TERM USR1 USR2; do trap "_again=1; kill -s $_name \$!" $_name; done
   /usr/bin/env --default-signal=INT,QUIT /bin/sh -c 'exec "$@"' "$0" "$@" &
-  again=1
-  while [ -n "$again" ]; do
-    again=
+  _again=1
+  while [ -n "$_again" ]; do
+    _again=
     wait $! 2>/dev/null
-    status=$?
+    _status=$?
   done
 else
   exec "$@"
@@ -59,12 +59,12 @@ fi
 # Where the engine's log is in use after all, it holds back a last line that has no newline. End
 # that with a mark, which logs.py removes and a terminal does not show. Then stay until Nomad has
 # copied everything.
-if [ "$mode" = container ]; then
-  for stream in 1 2; do printf '\033_%s\033\\\n' "$NOMAD_ALLOC_ID" >&$stream; done
-  seen=
-  while sizes=$(ls -ln "$logs" 2>/dev/null) && [ "$sizes" != "$seen" ]; do
-    seen=$sizes
+if [ "$_mode" = container ]; then
+  for _stream in 1 2; do printf '\033_%s\033\\\n' "$NOMAD_ALLOC_ID" >&$_stream; done
+  _seen=
+  while _sizes=$(ls -ln "$_logs" 2>/dev/null) && [ "$_sizes" != "$_seen" ]; do
+    _seen=$_sizes
     sleep 1
   done
 fi
-exit $status
+exit $_status
