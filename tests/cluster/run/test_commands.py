@@ -11,15 +11,21 @@ import sys
 import tempfile
 import termios
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from nomad_gpu.api.runs import RunClient
+from nomad_gpu.cluster.run import job_file
+from nomad_gpu.cluster.run.logs import LogReader
+from nomad_gpu.cluster.run.request import Choices, Request
 from nomad_gpu.sim import library, nomad_binary, profile
 from nomad_gpu.sim.agent import Agent
 from nomad_gpu.sim.machine import Machine
 from nomad_gpu.sim.sandbox import Sandbox
 from tests.cluster.run.rig import NEARLY_FULL_DISK, Client, Terminal, run, until_file
+from tests.support import jobs
 from tests.support.prerequisites import need_root, obtain
 from tests.support.processes import kill_all_in
 from tests.support.waiting import until
@@ -172,6 +178,39 @@ def test_output_that_the_node_deleted_is_said_to_be_lost(agent, new_directory):
         client.process.send_signal(signal.SIGCONT)
         assert (client.wait(), client.stdout) == (0, b"ready\n")
         assert "the end of stdout may be lost: the node no longer has it" in client.stderr
+
+
+@extended
+def test_rotation_loses_nothing_that_is_read_in_time_and_never_loses_in_silence(agent):
+    """Nomad keeps ten files of 1 MiB here. Each step writes some MiB, and is then read."""
+    data, steps = random.Random(3).randbytes(40 * 2**20), (5, 7, 7, 21)
+    (folder := agent.folder / "steps").mkdir()
+    (folder / "data").write_bytes(data)
+    script = "; ".join(
+        f"dd bs=1M count={mib} <&3; {until_file(number)}" for number, mib in enumerate(steps)
+    )
+    command = ("sh", "-c", f"exec 3<data; {script}")
+    request = Request(job_id="rotating", command=command, directory=str(folder), detach=True)
+    choices = Choices(
+        driver="raw_exec", ram_mib=256, mhz=1, disk_mib=11, has_disconnect_block=False
+    )
+    allocation = jobs.start(agent, job_file.render(request, choices))
+    logs, parts = agent.folder / "data/alloc" / allocation["ID"] / "alloc/logs", []
+    nomad = RunClient({"NOMAD_ADDR": agent.address}, "default")
+    frames_from = partial(nomad.log, allocation["ID"], "main", "stdout")
+    reader = LogReader(frames_from, parts.append, partial(parts.append, b"<gap>"))
+
+    def has_settled_at(end):
+        files = sorted(logs.glob("main.stdout.*"), key=lambda file: int(file.suffix[1:]))
+        return len(files) <= 10 and files[-1].read_bytes().endswith(data[end - 8 : end])
+
+    for number, mib in enumerate(itertools.accumulate(steps)):
+        until(partial(has_settled_at, mib * 2**20))
+        agent.sandbox.run(reader.read)
+        (folder / str(number)).touch()
+    before, after = b"".join(parts).split(b"<gap>")
+    assert (before == data[: 19 * 2**20], data.endswith(after)) == (True, True)
+    assert 8 < len(after) / 2**20 <= 10
 
 
 @extended
