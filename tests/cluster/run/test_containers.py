@@ -48,7 +48,8 @@ def test_a_container_behaves_like_the_command(agent):
         client.process.send_signal(signal.SIGINT)
         assert (client.wait(), client.stdout) == (130, b"ready\n")
 
-    assert run(agent, *IMAGE, "--time", "1s", "sleep", "600")[0] == 124
+    status, _, stderr = run(agent, *IMAGE, "--time", "1s", "sleep", "600")
+    assert status == 124, stderr
     assert run(agent, *IMAGE, "nonesuch")[0] == 125
 
     with Terminal(agent, *IMAGE, "--", "sh") as client:

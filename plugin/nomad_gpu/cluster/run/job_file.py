@@ -127,7 +127,8 @@ def _helper_task(
         # NVIDIA's images ask for every GPU.
         _block("env", _settings(NVIDIA_VISIBLE_DEVICES="void")) if request.image else (),
         _logs(1, 1),
-        _block("resources", _settings(cpu=1, memory=32)),
+        # Nomad 1.7 gives `cpu` to Docker as CPU shares, of which a container needs at least 2.
+        _block("resources", _settings(cpu=2, memory=32)),
     )
 
 
