@@ -13,6 +13,7 @@ from pathlib import Path
 
 MARKERS = "/var/run/nvidia-container-devices/"
 CONFIG = Path("/etc/nvidia-container-runtime/config.toml")
+CDI_DIRECTORIES = (Path("/etc/cdi"), Path("/var/run/cdi"))
 
 
 def requests(spec):
@@ -32,7 +33,8 @@ def requests(spec):
 def from_cdi(wanted):
     """Minor numbers by name, and the files to mount."""
     minors, files = {}, []
-    for document in (json.loads(file.read_text()) for file in Path("/etc/cdi").glob("*.json")):
+    specs = (file for directory in CDI_DIRECTORIES for file in directory.glob("*.json"))
+    for document in (json.loads(file.read_text()) for file in specs):
         for device in (entry for entry in document["devices"] if entry["name"] in wanted):
             if device["name"] in minors:
                 sys.exit("conflicting CDI devices")
