@@ -14,7 +14,8 @@ let
 
   guarded = cfg.settings.access == "guarded";
   hasEngine = docker.enable || podman.enable;
-  killsOverruns = cfg.settings.memory_gpu_ids != [ ] && cfg.settings.memory_overrun == "kill";
+  byTheGib = cfg.settings.memory_gpu_ids != [ ] || cfg.settings.memory_on_demand;
+  killsOverruns = byTheGib && cfg.settings.memory_overrun == "kill";
   # nixpkgs turns it on by default. Which way it goes matters too much here to leave it at that.
   privilegesChosen = options.services.nomad.dropPrivileges.highestPrio < (lib.mkOptionDefault null).priority;
   needsRoot = render.hasRawExec nomad.settings || killsOverruns;
