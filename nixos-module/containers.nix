@@ -15,20 +15,6 @@ let
   toolkit = config.hardware.nvidia-container-toolkit;
   hasDriver = import ./has-driver.nix config;
 
-  inventory = "${cfg.settings.state_dir}/inventory.json";
-  generatorName = "nvidia-container-toolkit-cdi-generator";
-  generator = config.systemd.services.${generatorName};
-  # nixpkgs names each engine once, so a second mention is the user's.
-  usersOwnRequiredBy = lib.unique (
-    lib.filter (
-      unit:
-      lib.count (name: name == unit) generator.requiredBy
-      > lib.count (name: name == unit) (
-        lib.optional docker.enable "docker.service" ++ lib.optional podman.enable "podman.service"
-      )
-    ) generator.requiredBy
-  );
-
   # This form of NVIDIA's runtime takes its mounts from the CDI file that NixOS generates.
   nvidiaRuntime = "${lib.getOutput "tools" toolkit.package}/bin/nvidia-container-runtime.cdi";
 
@@ -51,32 +37,6 @@ in
           extraArgs = lib.mkIf (toolkit.device-name-strategy != "uuid") [
             "--device-name-strategy=uuid"
           ];
-        };
-      })
-
-      # nixpkgs has the engines require this unit. Then every container ends when it restarts, as it
-      # does for a new or reloaded driver, and the engine may stay down when it fails.
-      (lib.mkIf toolkit.enable {
-        systemd.units."${generatorName}.service".requiredBy = lib.mkForce usersOwnRequiredBy;
-      })
-
-      # The plugin writes its inventory when a MIG device, a minor number or the driver changes.
-      (lib.mkIf (toolkit.enable && cfg.settings.enabled) {
-        systemd = {
-          paths.nomad-gpu-cdi = {
-            wantedBy = [ "multi-user.target" ];
-            pathConfig.PathChanged = lib.replaceStrings [ "%" ] [ "%%" ] inventory;
-          };
-          services.nomad-gpu-cdi = {
-            description = "Keep the CDI file in step with Nomad's GPUs";
-            after = [ "${generatorName}.service" ];
-            startLimitIntervalSec = 0;
-            script = render.refreshCdi generator.serviceConfig.ExecStart (lib.escapeShellArg inventory);
-            serviceConfig = {
-              Type = "oneshot";
-              RuntimeDirectory = "nomad-gpu-cdi";
-            };
-          };
         };
       })
 

@@ -4,6 +4,7 @@
     ./agent.nix
     ./driver.nix
     ./containers.nix
+    ./cdi.nix
     ./diagnostics.nix
     ./rescue.nix
   ];

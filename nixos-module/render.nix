@@ -99,16 +99,50 @@ rec {
     fi
   '';
 
-  # Runs the CDI generator aside, so that no container finds half a file or none. It repeats until
-  # the plugin's inventory stops changing, since systemd does not watch that file meanwhile.
-  refreshCdi = generator: inventory: ''
-    until [ "''${seen-}" = "$(cksum <${inventory})" ]; do
-      seen=$(cksum <${inventory})
-      ${generator}
-      mkdir -p /run/cdi
-      mv "$RUNTIME_DIRECTORY"/* /run/cdi/
-    done
-  '';
+  # The units that look after the CDI file. `program` is cdi.py with its options.
+  cdi = {
+    # Additions to the [Service] section of nixpkgs' generator, whose ExecStart is `generator`.
+    generator = program: generator: {
+      # It writes here. In /run/cdi, a failure would empty the file and a stop would remove it.
+      RuntimeDirectory = "nvidia-cdi-generator";
+      # udev restarts the unit when the module is unloaded, too. That may be under way still, so
+      # this is asked again after nixpkgs' wait for udev.
+      ExecCondition = [ "${program} prepare" ];
+      ExecStartPre = [ "${program} prepare" ];
+      ExecStartPost = [ "${program} publish" ];
+      ExecReload = [
+        "${program} prepare"
+        generator
+        "${program} publish"
+      ];
+      # Nomad starts after this unit, and NVML can hang.
+      TimeoutStartSec = "5min";
+    };
+
+    # The units named nomad-gpu-cdi, which run the generator again. Restart= would not start it
+    # after a stop, and would open a driver that `nomad-gpu release` has closed.
+    unit = {
+      After = "nvidia-container-toolkit-cdi-generator.service";
+      StartLimitIntervalSec = 0;
+    };
+    service = program: {
+      Type = "oneshot";
+      ExecStart = "${program} keep";
+      # Its own words reach the journal, and systemd's on each start and end do not.
+      SyslogLevel = "notice";
+      LogLevelMax = "notice";
+    };
+    timer = {
+      OnActiveSec = 30;
+      OnUnitInactiveSec = 30;
+      AccuracySec = 1;
+    };
+    # One path only. A second, for a file that does not exist, has systemd set up all the watches
+    # again at each new name in the directory, and so miss that this file is replaced.
+    path = stateDir: {
+      PathChanged = "${builtins.replaceStrings [ "%" ] [ "%%" ] stateDir}/inventory.json";
+    };
+  };
 
   # What a client needs to work as systemd's dynamic user.
   unprivilegedClient = {

@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -145,7 +144,7 @@ def test_nomad_accepts_the_rendered_settings(new_agent, options, values):
     state_dir = agent.folder / "${not} %{a} template"
     config = {key: option.get(values, option["default"]) for key, option in options.items()}
     config |= {"state_dir": str(state_dir), "nvml_library": "", "shared_gpu_ids": []}
-    config["memory_gpu_ids"] = []
+    config |= {"memory_gpu_ids": [], "memory_on_demand": False}
     config["metrics_address"] = ""  # without root, the port would be the host's
     block = {
         tools.evaluate("(import ./nixos-module/render.nix).label"): {
@@ -247,17 +246,3 @@ def test_a_switch_to_another_driver_is_stopped(simulate, sandbox_for, loaded, ac
         subprocess.run, command, capture_output=True, text=True
     )
     assert (done.returncode == 0, "nixos-rebuild boot" in done.stdout) == (allowed, not allowed)
-
-
-def test_the_cdi_file_is_written_again_until_the_inventory_is_still(sandbox_for, tmp_path):
-    (inventory := tmp_path / "inventory.json").write_text("old")
-    (aside := tmp_path / "aside").mkdir()
-    generator = f"cp {inventory} $RUNTIME_DIRECTORY/nvidia.json; printf new >{inventory}"
-    function = "(import ./nixos-module/render.nix).refreshCdi argument.generator argument.inventory"
-    script = tools.evaluate(function, {"generator": generator, "inventory": str(inventory)})
-    sandbox = sandbox_for(None, files=True)
-    sandbox.hide(Path("/run"))
-    sandbox.run(
-        subprocess.check_call, ["bash", "-ec", script], env={"RUNTIME_DIRECTORY": str(aside)}
-    )
-    assert sandbox.run(Path("/run/cdi/nvidia.json").read_text) == "new"

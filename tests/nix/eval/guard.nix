@@ -96,9 +96,18 @@ in
     (node {
       systemd.services.${generator}.requiredBy = [ "nomad.service" ];
     }).systemd.units."${generator}.service".requiredBy == [ "nomad.service" ];
-  "the CDI file follows the plugin's inventory" =
-    docker.systemd.paths.nomad-gpu-cdi.pathConfig.PathChanged == "/var/lib/nomad-gpu/inventory.json"
-    && lib.hasInfix "nvidia-cdi-generator" docker.systemd.services.nomad-gpu-cdi.script;
+  "a disabled plugin leaves the generator as it is" =
+    let
+      inherit ((node { services.nomad.nvidia.settings.enabled = false; }).systemd) services;
+    in
+    services.${generator}.serviceConfig.RuntimeDirectory == "cdi" && !(services ? nomad-gpu-cdi);
+  "a user's own generator is run at a reload too" =
+    lib.hasInfix "\nExecReload=/bin/own\n" (unit generator (node {
+      systemd.services.${generator}.serviceConfig.ExecStart = lib.mkForce "/bin/own";
+    }));
+  "the timer and the watch on the plugin's inventory start at boot" =
+    docker.systemd.timers.nomad-gpu-cdi.wantedBy == [ "timers.target" ]
+    && docker.systemd.paths.nomad-gpu-cdi.wantedBy == [ "multi-user.target" ];
   "with no driver, there is no such unit" = !((driverless { }).systemd.services ? ${generator});
 
   "with Podman alone, it evaluates" = evaluates podman;
