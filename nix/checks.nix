@@ -26,9 +26,8 @@ in
   eval-module = evaluationTests "eval-module" ../tests/nix/eval/module.nix;
   eval-guard = evaluationTests "eval-guard" ../tests/nix/eval/guard.nix;
   eval-examples = evaluationTests "eval-examples" ../tests/nix/eval/examples.nix;
-
-  vm-unprivileged = runNixOSTest ../tests/vm/nixos/unprivileged.nix;
-  vm-root = runNixOSTest ../tests/vm/nixos/root.nix;
-  vm-disabled = runNixOSTest ../tests/vm/nixos/disabled.nix;
-  vm-flag-off = runNixOSTest ../tests/vm/nixos/flag-off.nix;
+  eval-guest = evaluationTests "eval-guest" ../tests/nix/eval/guest.nix;
 }
+// lib.concatMapAttrs (name: _: {
+  "vm-${name}" = runNixOSTest (import ../tests/vm/nixos/harness.nix name);
+}) (import ../tests/vm/nodes.nix)

@@ -11,6 +11,8 @@ def pytest_addoption(parser):
     add = parser.getgroup("GPU node").addoption
     add("--destructive", action="store_true", help="also restart Nomad and unload the driver")
     add("--guarded", action="store_true", help="the guard is Docker's default runtime")
+    add("--confined", action="store_true", help="raw_exec tasks can open only their own GPUs")
+    add("--toolkit", action="store_true", help="the NixOS module runs NVIDIA's toolkit")
     add(
         "--state",
         choices=["working", "disabled", "unsupported"],
@@ -42,7 +44,7 @@ def _applicable(request):
     states = marker.args if marker else ("working",)
     if options.state not in states:
         pytest.skip(f"needs --state={' or '.join(states)}")
-    for flag in ("destructive", "guarded"):
+    for flag in ("destructive", "guarded", "confined", "toolkit"):
         if request.node.get_closest_marker(flag) and not getattr(options, flag):
             pytest.skip(f"needs --{flag}")
 

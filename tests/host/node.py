@@ -42,8 +42,8 @@ class Node:
             # On an emulated machine, asking takes time from whatever is awaited.
             time.sleep(min(1 + 2 * (time.monotonic() - began), 4))
 
-    def unit(self, name):
-        return self.host.check_output("systemctl show --value --property=%s nomad", name)
+    def unit(self, name, unit="nomad"):
+        return self.host.check_output("systemctl show --value --property=%s %s", name, unit)
 
     def log(self):
         """The agent's log since it last started."""
@@ -81,6 +81,12 @@ class Node:
             return status
 
         return self.until(reached, f"{'healthy' if healthy else 'unhealthy'} GPUs")
+
+    def device_node(self, uuid):
+        """The GPU's own node in /dev, as the kernel module has it."""
+        file = self.host.check_output("grep -l %s /proc/driver/nvidia/gpus/*/information", uuid)
+        minor = re.search(r"Device Minor:\s*(\d+)", self.host.file(file).content_string)[1]
+        return f"/dev/nvidia{minor}"
 
     def unload_driver(self):
         return self.host.run("rmmod" + " %s" * len(self.modules), *self.modules)

@@ -1,5 +1,12 @@
 import pytest
 
+# Opening a node that is denied gives EPERM. If no driver is behind one, the others give ENXIO.
+PROBE = """echo visible=$CUDA_VISIBLE_DEVICES
+for node in /dev/nvidia[0-9]*; do
+  case $( (true <$node) 2>&1) in *"not permitted"*) ;; *) echo $node;; esac
+done
+"""
+
 
 def test_job_gets_its_gpu(node, driver):
     script = 'echo "$NOMAD_GPU_UUIDS" "x$PYTHONPATH"; ls /dev/nvidiactl /dev/nvidia[0-9]*'
@@ -15,6 +22,20 @@ def test_job_gets_its_gpu(node, driver):
     assert python_path == "x"
     if driver == "docker":
         assert len(nodes) == 2
+
+
+@pytest.mark.confined
+def test_raw_exec_task_opens_only_the_gpu_that_it_reserved(node):
+    script = f'echo "$NOMAD_GPU_UUIDS"; {PROBE}'
+    with_gpu, without = (node.start_job("raw_exec", script, gpu=gpu) for gpu in (True, False))
+    uuid, *seen = node.output(node.allocation(with_gpu, "complete", "failed")).split()
+    assert seen == ["visible=0", node.device_node(uuid)]
+    assert node.output(node.allocation(without, "complete", "failed")).split() == ["visible="]
+
+
+@pytest.mark.toolkit
+def test_container_gets_the_drivers_libraries(node):
+    assert "libcuda" in node.output(node.run_job("docker", "cat /proc/mounts"))
 
 
 @pytest.mark.guarded

@@ -1,9 +1,7 @@
 # Settings of every test node, on NixOS and on Debian.
 {
-  plugin.nvml_library = "/dev/shm/simulated-gpu/lib/libnvidia-ml.so.1";
-
   # Server and client in one, talking to nothing but itself.
-  agent = {
+  agent = node: {
     bind_addr = "127.0.0.1";
     advertise = {
       http = "127.0.0.1";
@@ -32,13 +30,21 @@
       client_auto_join = false;
     };
     plugin = {
-      raw_exec.config.enabled = true;
+      raw_exec.config.enabled = node.rawExec;
       # The test image cannot be pulled again. HCL's JSON reader needs a scalar beside a block.
       docker.config = {
         allow_privileged = false;
         gc.image = false;
       };
     };
+  };
+
+  driver = {
+    version = "580.95.05"; # the simulator's
+    # nixpkgs has this rule for the module named nvidia.
+    udevRule = systemctl: ''
+      KERNEL=="vhost_net", RUN+="${systemctl} --no-block restart nvidia-container-toolkit-cdi-generator.service"
+    '';
   };
 
   docker = {

@@ -20,6 +20,7 @@ let
 
   rawExec.services.nomad.settings.plugin.raw_exec.config.enabled = true;
   byTheGib = nvidia { settings.memory_gpu_ids = [ "all" ]; };
+  onDemand = nvidia { settings.memory_on_demand = true; };
   dynamicUser = module: {
     imports = [ module ];
     services.nomad.dropPrivileges = true;
@@ -44,31 +45,6 @@ let
     })).networking.firewall.allowedTCPPorts;
 
   rejects = settings: throws (pluginConfig (node (nvidia { inherit settings; })));
-
-  # The Debian guest is worth something only while its files are the ones that NixOS would write.
-  guestMatches =
-    arguments:
-    let
-      common = import ../../vm/common.nix;
-      guest = import ../../vm/debian/node.nix arguments;
-      real = node {
-        services.nomad = {
-          inherit (arguments) dropPrivileges;
-          enableDocker = arguments.guarded;
-          settings = common.agent;
-          nvidia = {
-            settings = common.plugin;
-            readKernelLog = arguments.readKernelLog or false;
-          };
-        };
-      };
-      service = removeAttrs real.systemd.services.nomad.serviceConfig [
-        "ExecReload"
-        "ExecStart"
-      ];
-      unordered = lib.mapAttrs (_: value: lib.sort lib.lessThan (lib.toList value));
-    in
-    guest.agent == real.services.nomad.settings && unordered guest.service == unordered service;
 in
 {
   "imported but not enabled, it changes nothing" =
@@ -82,12 +58,7 @@ in
 
   "the agent may read the kernel's log, but with raw_exec only if asked" =
     unitHas "CAP_SYSLOG"
-    && !lib.hasInfix "CAP_SYSLOG" (node (dynamicUser rawExec)).systemd.units."nomad.service".text
-    && guestMatches {
-      dropPrivileges = true;
-      guarded = true;
-      readKernelLog = true;
-    };
+    && !lib.hasInfix "CAP_SYSLOG" (node (dynamicUser rawExec)).systemd.units."nomad.service".text;
 
   "it evaluates" = evaluates plain;
   "with no driver, it warns of that alone" =
@@ -202,7 +173,8 @@ in
   "warns of an ignored block" = warns "plugin.nvidia-gpu" {
     services.nomad.settings.plugin.nvidia-gpu.config.enabled = true;
   };
-  "warns of memory limits that it cannot keep" = warns "memory_overrun" (dynamicUser byTheGib);
+  "warns of memory limits that it cannot keep" =
+    warns "memory_overrun" (dynamicUser byTheGib) && warns "memory_overrun" (dynamicUser onDemand);
   "and gives the agent no right to kill" =
     !lib.hasInfix "CAP_KILL"
       (node (dynamicUser byTheGib)).systemd.units."nomad.service".text;
@@ -210,6 +182,7 @@ in
     lib.all (refuses "dropPrivileges = false makes it root") [
       rawExec
       byTheGib
+      onDemand
       { services.nomad.settings.client.options."driver.raw_exec.enable" = "1"; }
     ];
   "either choice will do" =
@@ -226,13 +199,4 @@ in
   "warns of a flag-off package" = warns "nvidiaGpuSupport" (nvidia {
     package = pkgs.callPackage ../../.. { };
   });
-
-  "the Debian guest has the JSON and unit of a default node" = guestMatches {
-    dropPrivileges = true;
-    guarded = true;
-  };
-  "the Debian guest has the JSON and unit of a root node" = guestMatches {
-    dropPrivileges = false;
-    guarded = false;
-  };
 }

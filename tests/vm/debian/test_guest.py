@@ -26,12 +26,13 @@ from tests.vm.debian import install
 pytestmark = pytest.mark.timeout(1800)
 
 STATE_DIR = "/var/lib/nomad-gpu"
-SECOND_GPU = {"pci_address": "0000:7f:00.0", "minor": 1, "memory_mib": 4096}
-# With no driver behind a node, opening it gives ENXIO if that is allowed, and EPERM if not.
-PROBE = """echo visible=$CUDA_VISIBLE_DEVICES
-for node in /dev/nvidia[0-9]; do
-  case $(cat $node 2>&1) in *"No such device"*) echo $node;; esac
-done
+TWO_GPUS = """
+[[gpus]]
+pci_address = "0000:01:00.0"
+
+[[gpus]]
+pci_address = "0000:7f:00.0"
+memory_mib = 4096
 """
 
 
@@ -55,8 +56,12 @@ def guest():
             yield guest
 
 
-def switch_to(guest, *, build="flag-on", **arguments):
-    install.switch_to(guest, tools.call(install.HERE / "node.nix", arguments), build)
+def switch_to(guest, name, **changes):
+    """Sets up one of tests/vm/nodes.nix, and returns the options that its NixOS test has."""
+    arguments = {"name": name, "changes": changes, "commands": install.COMMANDS}
+    files = tools.call(install.HERE / "node.nix", arguments)
+    install.switch_to(guest, files)
+    return ["--destructive", *files["node"]["suite"]]
 
 
 def run_host_suite(guest, *options):
@@ -67,7 +72,7 @@ def run_host_suite(guest, *options):
         *("--kernel-modules=vhost_net", f"--image={install.IMAGE}"),
     ]
     failed = subprocess.run([*command, *options], check=False).returncode
-    assert not failed, guest.run("journalctl --no-pager -n 100 -u nomad -u docker")
+    assert not failed, guest.run("journalctl --no-pager -n 100 -u 'nomad*' -u docker -u 'nvidia*'")
 
 
 def node_of(guest):
@@ -126,8 +131,7 @@ END
 
 def test_the_default_an_unprivileged_agent_with_docker_and_the_guard(guest):
     assert guest.run("stat -f -c %T /sys/fs/cgroup") == "cgroup2fs\n"
-    switch_to(guest, dropPrivileges=True, guarded=True, readKernelLog=True)
-    run_host_suite(guest, "--destructive", "--drivers=docker", "--guarded")
+    run_host_suite(guest, *switch_to(guest, "unprivileged"), "-k", "not doctor")  # which is slow
     assert agent_uid(guest) != 0
 
     node = node_of(guest)
@@ -143,22 +147,13 @@ def test_the_default_an_unprivileged_agent_with_docker_and_the_guard(guest):
 
 
 def test_a_root_agent_on_cgroup_v2_confines_tasks_and_kills_those_over_their_memory(guest):
-    install.stop_nomad(guest)
-    guest.run(f"mknod -m 666 /dev/nvidia1 c 195 {SECOND_GPU['minor']}")
-    install.on_machine(guest, f"add(**{SECOND_GPU})")
-    settings = {"nvml_library": "", "memory_gpu_ids": [SECOND_GPU["pci_address"]]}
-    switch_to(guest, dropPrivileges=False, guarded=True, settings=settings)
-    run_host_suite(guest, "--drivers=raw_exec", "-k", "test_jobs")
+    guest.write("/tmp/two-gpus.toml", TWO_GPUS)
+    settings = {"memory_gpu_ids": ["0000:7f:00.0"]}
+    changes = {"docker": True, "profile": "/tmp/two-gpus.toml", "settings": settings}
+    run_host_suite(guest, *switch_to(guest, "root", **changes), "-k", "test_jobs")
     assert agent_uid(guest) == 0
 
     node = node_of(guest)
-    with_gpu, without = (node.start_job("raw_exec", PROBE, gpu=gpu) for gpu in (True, False))
-    assert node.output(node.allocation(with_gpu, "complete")).split() == [
-        "visible=0",
-        "/dev/nvidia0",
-    ]
-    assert node.output(node.allocation(without, "complete")).split() == ["visible="]
-
     *_, within_limit = (
         node.start_job(driver, f"exec env -i sleep {seconds}", device="nvidia/gpu-memory")
         for driver, seconds in (("docker", 981), ("raw_exec", 982), ("raw_exec", 983))
@@ -189,15 +184,35 @@ def test_confinement_holds_through_restarts_in_a_sandbox_with_cgroups_of_its_own
 
 
 @pytest.mark.extended
-def test_a_root_agent_without_the_guard_restarts_and_releases_the_driver(guest):
-    switch_to(guest, dropPrivileges=False, guarded=False, settings={"nvml_library": ""})
-    run_host_suite(guest, "--destructive", "--drivers=raw_exec")
+@pytest.mark.parametrize("name", ["toolkit", "unprivileged", "root", "flag-off", "disabled"])
+def test_the_steps_of_a_nixos_test(guest, name):
+    run_host_suite(guest, *switch_to(guest, name))
+
+
+@pytest.mark.extended
+def test_the_cdi_file_follows_a_renumbering_that_a_dynamic_users_plugin_sees(guest):
+    """systemd makes that user's state_dir a link, and only after the watch on it has begun."""
+    switch_to(guest, "toolkit", dropPrivileges=True, profile="rtx2080")
+    node = node_of(guest)
+    node.wait_for_gpus()
+    guest.run("""
+        systemctl stop nomad-gpu-cdi.timer
+        systemctl start nomad-gpu-cdi.service
+        mknod -m 666 /dev/nvidia5 c 195 5
+    """)
+    run = node.unit("InvocationID", install.GENERATOR)
+    install.on_machine(guest, "set(0, minor=5)")
+    node.until(lambda: "/dev/nvidia5" in guest.run("cat /run/cdi/*.json"), "the new number")
+    assert node.output(node.run_job("docker", "ls /dev/nvidia[0-9]")).split() == ["/dev/nvidia5"]
+    node.clean_up()
+    # A restart would also restart whatever requires the generator.
+    assert node.unit("InvocationID", install.GENERATOR) == run
 
 
 @pytest.mark.extended
 def test_install_reloads_a_docker_that_systemd_runs(guest):
     """With socket activation, the process that listens is systemd and not Docker."""
-    switch_to(guest, dropPrivileges=False, guarded=True)
+    switch_to(guest, "root", docker=True)
     install.stop_nomad(guest)
     output = guest.run(f"""
         rm /etc/docker/daemon.json /etc/nomad-gpu/runtime.json
@@ -214,15 +229,3 @@ def test_install_reloads_a_docker_that_systemd_runs(guest):
         docker rm --force "$container"
     """)
     assert re.findall("default: (.*)", output) == ["nomad-gpu", "runc"], output
-
-
-@pytest.mark.extended
-def test_flag_off(guest):
-    switch_to(guest, dropPrivileges=True, guarded=False, build="flag-off")
-    run_host_suite(guest, "--destructive", "--state=unsupported")
-
-
-@pytest.mark.extended
-def test_disabled(guest):
-    switch_to(guest, dropPrivileges=True, guarded=False, settings={"enabled": False})
-    run_host_suite(guest, "--destructive", "--state=disabled")
