@@ -1,14 +1,13 @@
 """Nix and the linters, from the machine or else from the cache."""
 
-import fcntl
 import json
 import shutil
 import subprocess
 from functools import cache
 from pathlib import Path
 
-from nomad_gpu.sim.cache import cache_dir
 from tests.nix.project import ROOT
+from tests.support import conda
 from tests.support.prerequisites import need
 
 _LINTERS = {"actionlint": "1.7.12", "deadnix": "1.3.1", "shellcheck": "0.11.0", "statix": "0.5.8"}
@@ -50,19 +49,7 @@ def call(file, argument):
 
 
 def linter(name):
-    if on_path := shutil.which(name):
-        return on_path
-    prefix = cache_dir() / "-".join(["linters", *_LINTERS.values()])
-    prefix.parent.mkdir(parents=True, exist_ok=True)
-    with (prefix.parent / "linters.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (prefix / "bin" / name).exists():
-            conda = need(shutil.which("micromamba") or shutil.which("conda"), f"`{name}` or conda")
-            command = [conda, "create", "--yes", "--quiet", "--prefix", prefix]
-            command += ["--override-channels", "--channel", "conda-forge"]
-            result = _attempt([*command, *map("=".join, _LINTERS.items())])
-            need(not result.returncode, f"`{name}` from conda-forge: {result.stderr[-500:]}")
-    return prefix / "bin" / name
+    return shutil.which(name) or conda.program(name, "linters", _LINTERS)
 
 
 def _attempt(command, cwd=ROOT, **options):
