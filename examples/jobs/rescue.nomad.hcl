@@ -1,4 +1,7 @@
-# Moves allocations off failed GPUs. It needs no stored token and no certificate:
+# Moves allocations off failed GPUs. It needs Nomad 1.5, and a node with raw_exec, which is off by
+# default. Where that driver is off, use examples/nomad-gpu-rescue.service instead.
+#
+# The job needs no stored token and no certificate. Leave out the first command if ACLs are off:
 #
 #   nomad acl policy apply -namespace default -job gpu-rescue gpu-rescue examples/rescue.policy.hcl
 #   nomad job run examples/jobs/rescue.nomad.hcl
