@@ -48,6 +48,7 @@ _REMEDIES = {
     reasons.MISSED_XID.code: "reset the GPU if nobody has, and run `nomad-gpu reset-health`",
     reasons.VERSION_MISMATCH.code: "reboot, or go back to the earlier driver",
     reasons.RESET_REQUIRED.code: "reset the GPU",
+    reasons.BY_THE_GIB.code: "it returns within 30 s after its last share has ended",
     reasons.GONE.code: "run the job on a device that exists",
     reasons.ALL_IGNORED.code: "take the GPUs that Nomad should use out of that list",
     reasons.MAYBE_IGNORED.code: "name the GPUs in that list by UUID",
