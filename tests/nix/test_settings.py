@@ -64,7 +64,7 @@ def test_options_allow_what_the_plugin_allows(options):
 
 
 def test_options_are_documented(options):
-    manual = (project.ROOT / "docs/nixos.md").read_text()
+    manual = (project.ROOT / "docs/reference.md").read_text()
     for key, option in options.items():
         assert option["description"].strip().endswith(".")
         assert f"`{key}`" in manual

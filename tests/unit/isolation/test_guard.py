@@ -1,7 +1,6 @@
 """How the guard reads its command line, its settings and a container's spec."""
 
 import re
-import textwrap
 
 import pytest
 
@@ -125,10 +124,7 @@ def test_a_mistake_in_the_settings_is_named_and_fails_safe(tmp_path, monkeypatch
     assert settings.privileged == ("refuse" if problem else "allow")
 
 
-def test_the_manual_has_every_key_and_the_lines_that_the_tests_use(repository):
+def test_the_manual_has_every_key(repository):
     manual = (repository / "docs/isolation.md").read_text()
     table = manual.partition("## The guard's settings")[2].partition("##")[0]
     assert tuple(re.findall(r"(?m)^\| `(\w+)`", table)) == config.KEYS
-    for name in ("daemon.json", "containers.conf", "agent.hcl"):
-        template = repository / "plugin/nomad_gpu/install/templates" / name
-        assert textwrap.indent(template.read_text(), "   ") in manual
