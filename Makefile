@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder --dur
 # The tests start the product thousands of times, and each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-nix nix-eval fast bench soak lint format dashboard proto clean
+.PHONY: demo test test-all test-nix nix-eval fast bench soak lint format dashboard docs proto clean
 .PHONY: system-packages check-packages downloads
 
 demo: .venv/.product ## Run a GPU job on a throw-away Nomad
@@ -59,6 +59,9 @@ format: .venv/.tools
 
 dashboard: .venv/.tools ## Write examples/dashboard.json again
 	$(BIN)/python -m ci.dashboard > examples/dashboard.json
+
+docs: .venv/.tools ## Write the manual's generated tables again
+	$(BIN)/python -m ci.manual
 
 proto: ## Regenerate code after changing a .proto file
 	PYTHON=$(PYTHON) ci/generate-protos
