@@ -26,7 +26,7 @@ _PROGRAMS_IN_IMAGE = {
     "nvidia-smi": "echo $NOMAD_GPU_UUIDS /dev/nvidia[0-9]*",
     "bash": 'exec sh "$@"',
 }
-_UNTIL_DONE = "echo ${NOMAD_GPU_UUIDS:-no GPU}; until [ -e /local/done ]; do sleep 0.2; done"
+_UNTIL_DONE = "echo $NOMAD_GPU_UUIDS; until [ -e /local/done ]; do sleep 0.2; done"
 
 
 def gpus_in(output):

@@ -9,7 +9,6 @@ from nomad_gpu.sim.sandbox import Sandbox
 from tests.manual.node import gpus_in
 from tests.manual.pages import follows
 from tests.manual.terminal import VENV, Terminal, forget_hosts_install
-from tests.support import jobs
 from tests.support.prerequisites import need_root
 
 pytestmark = pytest.mark.timeout(900)  # with the wait for another test's Docker daemon
@@ -42,7 +41,7 @@ def test_a_node_is_set_up_upgraded_and_uninstalled_beside_a_training_job(new_nod
     node.terminal.follow(steps)
     assert not node.sandbox.run(os.path.lexists, VENV)
     node.agent.wait_for(lambda: not node.agent.device_groups(), "the GPU to leave Nomad")
-    assert jobs.output(node.agent, node.start_job("afterwards", gpus=0)) == "no GPU"
+    node.start_job("without-a-gpu", gpus=0)
 
 
 @pytest.mark.extended

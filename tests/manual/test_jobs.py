@@ -56,7 +56,8 @@ def test_the_job_file_gets_a_linked_pair_and_why_names_who_is_in_the_way(new_nod
     assert "NV4" in node.terminal.follow(steps, through="topology")
 
     node.start_job("eval", gpus=3)
-    jobs.wait_until_blocked(node.agent, node.agent.submit(job_file, "train"))
+    unlimited = job_file.replace("  group ", snippet(f"{JOBS}#why-a-job-waits") + "  group ")
+    jobs.wait_until_blocked(node.agent, node.agent.submit(unlimited, "train"))
     shown = snippet(f"{JOBS}#why-a-job-waits", "text").replace("gpu-1", node.agent.node()["Name"])
     assert node.terminal.follow(steps).split() == shown.split()
 
