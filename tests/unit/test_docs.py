@@ -18,8 +18,9 @@ from nomad_gpu.node.services import metrics
 from nomad_gpu.node.status import status_of
 from nomad_gpu.nomad.stat_names import GIB_STAT, HELD_STAT
 from nomad_gpu.nomad.stats import STATS
-from nomad_gpu.pool.attributes import attributes
+from nomad_gpu.pool.attributes import attributes, share_attributes
 from nomad_gpu.pool.ids import SLOT_STAT
+from nomad_gpu.pool.share_groups import ShareGroup
 from nomad_gpu.sim import profile
 from tests.support.markdown import PAGES, anchors, prose
 from tests.support.state_rig import A, StateRig
@@ -53,10 +54,11 @@ def test_attributes():
     fixed = {"name": "Model", "compute_capability": 8.0, "memory_bytes": 2**32}
     flags = dict.fromkeys(("display", "persistence"), True)
     gpu, given = replace(A, **fixed | flags, **numbers), {}
-    by_the_gib = ({"memory_gpu_ids": ["all"]}, {"memory_on_demand": True})
-    for config in ({}, {"placement": "best-linked"}, *by_the_gib):
-        for group in StateRig(gpu, **config).snapshot.pool.groups:
-            given |= attributes(group, Inventory(Driver("1", "1"), (gpu,)), ())
+    inventory = Inventory(Driver("1", "1"), (gpu,))
+    for config in ({}, {"placement": "best-linked"}, {"memory_gpu_ids": ["all"]}):
+        (group,) = StateRig(gpu, **config).snapshot.pool.groups
+        given |= attributes(group, inventory, ())
+    given |= share_attributes(ShareGroup("spare", True, 4, (), {}), inventory)
     kinds = {str: "string", bool: "bool", int: "int", float: "float"}
     assert table("Attributes") == {
         key.replace("_0", "_N"): unit or kinds[type(value)] for key, (value, unit) in given.items()
