@@ -23,7 +23,8 @@ from tests.support.waiting import holds
 IMAGE = "ubuntu:24.04"
 NEW_DRIVER = "590.44.01"
 _PROGRAMS_IN_IMAGE = {
-    "nvidia-smi": "echo $NOMAD_GPU_UUIDS /dev/nvidia[0-9]*",
+    # Nomad's Docker driver can miss the output of a container that ends at once.
+    "nvidia-smi": "echo $NOMAD_GPU_UUIDS /dev/nvidia[0-9]*; sleep 1",
     "bash": 'exec sh "$@"',
 }
 _UNTIL_DONE = "echo $NOMAD_GPU_UUIDS; until [ -e /local/done ]; do sleep 0.2; done"

@@ -50,7 +50,7 @@ def test_the_job_file_gets_a_linked_pair_and_why_names_who_is_in_the_way(new_nod
     job_file = snippet(f"{JOBS}#write-a-job-file")
     (node.terminal.cwd / "smi.nomad.hcl").write_text(job_file)
     node.terminal.follow(steps, through="job run")
-    jobs.wait_until_ended(node.agent, "smi")
+    jobs.result(node.agent, "smi")
     uuids, nodes = gpus_in(node.terminal.follow(steps, through="alloc logs"))
     assert (are_a_pair(node, uuids), len(nodes)) == (True, 2)
     assert "NV4" in node.terminal.follow(steps, through="topology")
