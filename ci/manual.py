@@ -20,7 +20,6 @@ DOCS = Path(__file__).parents[1] / "docs"
 _BLANKS = {
     "action": "N",
     "call": "an NVML call",
-    "cause": "it is in MIG mode, or its memory is unknown or is the system's",
     "directory": "`state_dir`",
     "driver": "another driver",
     "expected": "M",
@@ -35,6 +34,7 @@ _BLANKS = {
 }
 # A real message follows a GPU's name, and has its details. These would be unclear without those.
 _TEXTS = {
+    reasons.NOT_BY_THE_GIB.code: "the GPU is in MIG mode or has no known memory, so it has no shares",
     reasons.XID.code: "the driver reported one of the fatal [Xids](#xids)",
     reasons.MISSED_XID.code: "a fatal Xid came while the plugin was down or released",
     reasons.JOB_XID.code: "Xid 109 came while a job held the GPU, and that job likely caused it",
@@ -70,7 +70,7 @@ def _table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
 
 
 def _sentence(template: str) -> str:
-    text = re.sub(r" \((error )?\{\w+\}\)", "", template)  # a detail in brackets can be left out
+    text = re.sub(r" \((error )?\{\w+\}\)|: \{\w+\}$", "", template)  # details that can be left out
     text = re.sub(r"\{(\w+)\}", lambda blank: _BLANKS.get(blank[1], blank[1].upper()), text)
     text = re.sub("^it returns", "the GPU returns", re.sub("^its ", "the GPU's ", text))
     text = re.sub(r"(?<![`\w])[a-z]+(_[a-z]+)+\b", r"`\g<0>`", text)  # the names of settings
