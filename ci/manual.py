@@ -34,7 +34,7 @@ _BLANKS = {
 }
 # A real message follows a GPU's name, and has its details. These would be unclear without those.
 _TEXTS = {
-    reasons.NOT_BY_THE_GIB.code: "the GPU is in MIG mode or has no known memory, so it has no shares",
+    reasons.NOT_BY_THE_GIB.code: "the GPU is in MIG mode, or has no known memory of its own",
     reasons.XID.code: "the driver reported one of the fatal [Xids](#xids)",
     reasons.MISSED_XID.code: "a fatal Xid came while the plugin was down or released",
     reasons.JOB_XID.code: "Xid 109 came while a job held the GPU, and that job likely caused it",
