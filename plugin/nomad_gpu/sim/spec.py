@@ -46,7 +46,7 @@ class Slice(_Table):
 
 
 class Gpu(_Table):
-    """A physical GPU. docs/simulator.md groups its keys."""
+    """A physical GPU. docs/simulator.md lists its keys."""
 
     name: Name = "NVIDIA Simulated GPU"
     uuid: Uuid = ""
