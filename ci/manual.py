@@ -49,7 +49,6 @@ _REMEDIES = {
     reasons.VERSION_MISMATCH.code: "reboot, or go back to the earlier driver",
     reasons.RESET_REQUIRED.code: "reset the GPU",
     reasons.BY_THE_GIB.code: "it returns within 30 s after its last share has ended",
-    reasons.WAITING_FOR_GPU.code: "the task starts when a GPU of its node has room",
     reasons.GONE.code: "run the job on a device that exists",
     reasons.ALL_IGNORED.code: "take the GPUs that Nomad should use out of that list",
     reasons.MAYBE_IGNORED.code: "name the GPUs in that list by UUID",

@@ -37,7 +37,8 @@ from nomad_gpu.pool.stored import StoredLedger
 SERVER_DELAY_SECONDS = 15.0  # Nomad's servers learn of a change 5 to 10 s late; this has a margin
 # After a restart the servers go by the old listings until the client has registered. If its first
 # try fails, the next is 15 to 30 s later (retryRegisterNode in Nomad's client/client.go). It sends
-# no heartbeat before that, so after a second failure the servers take the node for down.
+# no heartbeat before that, so after a second failure the servers take the node for down,
+# unless their limit for heartbeats is longer, as with a raised heartbeat_grace or a new leader.
 REJOIN_SECONDS = 45.0
 
 _Listings = Mapping[ListingKey, Listing]

@@ -2,6 +2,8 @@
 
 An allocation's record has its whole job, and can be of any size, so it is read again only if its
 size has changed. The small entries of its tasks are read each time, until those have ended.
+
+`nomad operator client-state` would not do, because it leaves out tasks that died without starting.
 """
 
 import re
