@@ -67,7 +67,7 @@ def choices_for(request: Request, driver: str, nodes: Collection[NomadNode]) -> 
 
 def never_fits(job: Job, driver: str, nodes: Collection[NomadNode]) -> str | None:
     """Why no node would take the job even when idle, healthy and open. None if one would."""
-    (group,) = job.task_groups or ()
+    (group,) = job.task_groups or []
     has_driver = {node.id for node in with_driver(driver, nodes)}
     provided = frozenset({Feature("driver", driver)})
     rooms = {

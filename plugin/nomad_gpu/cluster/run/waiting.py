@@ -86,8 +86,7 @@ def _waits_for_gpu(nomad: RunClient, allocation: RunAllocation) -> bool:
     own = {key for each in on_node if each.id == allocation.id for _, _, key in each.devices}
     node = nomad.node(allocation.node_id)
     return any(
-        instance.id in own
-        and instance.health_description.endswith(f"[{reasons.WAITING_FOR_GPU.code}]")
+        instance.id in own and instance.is_waiting
         for group in (node.groups if node else ())
         for instance in group.instances or ()
     )
