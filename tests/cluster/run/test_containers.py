@@ -56,7 +56,7 @@ def test_a_container_behaves_like_the_command(agent):
         client.wait_for("# ")
         client.send_keys("echo ${NOMAD_GPU_UUIDS%%-*}-given; exit 5\r")
         client.wait_for("GPU-given")
-        assert client.wait() == 5
+        assert client.wait() == 5, client.stderr
 
 
 @pytest.mark.parametrize("user", ["0", "1000"])
