@@ -40,6 +40,7 @@ else
 	$(BIN)/python -m ci.bench.placement
 	$(BIN)/python -m ci.bench.memory
 	$(BIN)/python -m ci.bench.pool
+	$(BIN)/python -m ci.bench.run
 	$(BIN)/python -m ci.bench.cluster
 	@if [ "$$(id -u)" = 0 ]; then $(BIN)/python -m ci.bench.guard; fi
 endif
