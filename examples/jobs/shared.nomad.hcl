@@ -1,4 +1,5 @@
-# A share of a GPU, on a node where replicas is above 1.
+# A replica of a GPU, on a node where replicas is above 1. Its memory is not limited.
+# The constraint is optional: without it, the job also takes a GPU that has no replicas.
 # With shared_type = "gpu-shared", ask for "nvidia/gpu-shared" instead.
 job "shared" {
   type        = "batch"

@@ -4,7 +4,7 @@
 #
 # Nomad places each node's part when it can. A part that is placed early holds its GPUs, and starts
 # only when all are placed. So two such jobs can each hold half of what the other needs; if they do,
-# stop one.
+# stop one. If one part fails before the others have started, stop the job and run it again.
 variable "nodes" {
   default = 2
 }

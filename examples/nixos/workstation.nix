@@ -1,4 +1,4 @@
-# One machine with one GPU, which is its own Nomad cluster. Up to four jobs share it.
+# One machine with one GPU, which is its own Nomad cluster. Up to four jobs use it at once.
 {
   services.xserver.videoDrivers = [ "nvidia" ];
   hardware.nvidia.open = true;
@@ -24,6 +24,8 @@
 
     nvidia = {
       enable = true;
+      # Replicas have no memory limit. If jobs can say how many GiB they need, prefer
+      # `settings.memory_on_demand = true`.
       settings.replicas = 4;
     };
   };

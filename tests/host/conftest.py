@@ -9,22 +9,30 @@ from tests.host.node import Node
 
 def pytest_addoption(parser):
     add = parser.getgroup("GPU node").addoption
-    add("--destructive", action="store_true", help="also restart Nomad and unload the driver")
-    add("--guarded", action="store_true", help="the guard is Docker's default runtime")
-    add("--confined", action="store_true", help="raw_exec tasks can open only their own GPUs")
-    add("--toolkit", action="store_true", help="the NixOS module runs NVIDIA's toolkit")
+    add(
+        "--destructive",
+        action="store_true",
+        help="also restart Nomad and unload the driver. The node must have no other work",
+    )
+    add("--guarded", action="store_true", help="also check that containers open only their GPUs")
+    add("--confined", action="store_true", help="also check the same for raw_exec tasks")
+    add("--toolkit", action="store_true", help="also check the NixOS module's CDI file")
     add(
         "--state",
         choices=["working", "disabled", "unsupported"],
         default="working",
-        help="disabled: enabled = false; unsupported: built without nvidiaGpuSupport",
+        help="what to expect (default: %(default)s). disabled: enabled = false; "
+        "unsupported: built without nvidiaGpuSupport",
     )
-    add("--drivers", default="docker", help="task drivers to run jobs with: docker,raw_exec")
-    add("--image", default="busybox:stable", help="a Docker image with a shell")
-    add("--kernel-modules", default="nvidia_uvm,nvidia", help="in the order to unload them")
-    add("--state-dir", default="/var/lib/nomad-gpu", help="the plugin's state_dir")
-    add("--api-socket", help="a socket on this machine that SSH forwards to Nomad's HTTP API")
-    add("--patience", type=float, default=60, help="seconds to wait for any one change")
+    for name, default, meaning in (
+        ("--drivers", "docker", "task drivers to run jobs with, such as docker,raw_exec"),
+        ("--image", "busybox:stable", "a Docker image with a shell"),
+        ("--kernel-modules", "nvidia_uvm,nvidia", "what --destructive unloads, in this order"),
+        ("--state-dir", "/var/lib/nomad-gpu", "the plugin's state_dir"),
+        ("--patience", 60.0, "seconds to wait for any one change"),
+    ):
+        add(name, type=type(default), default=default, help=f"{meaning} (default: {default})")
+    add("--api-socket", help="a local socket that leads to Nomad's API, to use in place of curl")
 
 
 def pytest_ignore_collect(config):

@@ -18,7 +18,7 @@ from nomad_gpu.sim.answers import CALLS
 from nomad_gpu.sim.spec import Gpu, Spec
 
 BUILT_IN = Path(__file__).with_name("profiles")
-_SEE_DOCS = "docs/simulator.md lists the keys"
+_SEE_DOCS = "nomad_gpu/sim/spec.py lists the keys"
 
 
 def names() -> list[str]:

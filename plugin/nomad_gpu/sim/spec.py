@@ -1,4 +1,7 @@
-"""The description of a simulated machine. A value left out is one the GPU cannot report."""
+"""The description of a simulated machine. A value left out is one the GPU cannot report.
+
+The fields here are the keys of a profile, so they must keep working in later releases.
+"""
 
 from typing import Annotated, Literal
 
@@ -46,7 +49,7 @@ class Slice(_Table):
 
 
 class Gpu(_Table):
-    """A physical GPU. docs/simulator.md lists its keys."""
+    """A physical GPU."""
 
     name: Name = "NVIDIA Simulated GPU"
     uuid: Uuid = ""
@@ -76,7 +79,7 @@ class Gpu(_Table):
     numa_node: Annotated[int, Meta(ge=0, le=63)] | None = None
     memory_numa_node: Count | None = None
     pcie_switch: Count | None = None
-    nvlinks: Annotated[list[Count], Meta(max_length=18)] = []
+    nvlinks: Annotated[list[Count], Meta(max_length=18)] = []  # each peer's position in `gpus`
     nvswitch_links: Annotated[int, Meta(ge=0, le=18)] = 0
     spare_nvlinks: Annotated[int, Meta(ge=0, le=18)] = 0  # ports with nothing on them
     nvlinks_up: bool = True
@@ -128,8 +131,8 @@ class Gpu(_Table):
 class Fault(_Table):
     """How NVML misbehaves: in one call or all, and on one GPU (with its MIG devices) or all."""
 
-    call: str | None = None
-    gpu: Count | None = None
+    call: str | None = None  # the name of an NVML function; None is all
+    gpu: Count | None = None  # a position in `gpus`; None is all
     error: Count = 0
     stall: Seconds = 0
     burn: Seconds = 0
