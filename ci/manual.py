@@ -12,7 +12,6 @@ from pathlib import Path
 from nomad_gpu import settings
 from nomad_gpu.health import reasons, xids
 from nomad_gpu.health.reasons import Effect, Reason
-from nomad_gpu.sim import spec
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -34,7 +33,10 @@ _BLANKS = {
 }
 # A real message follows a GPU's name, and has its details. These would be unclear without those.
 _TEXTS = {
-    reasons.NOT_BY_THE_GIB.code: "the GPU is in MIG mode, or has no known memory of its own",
+    reasons.NOT_BY_THE_GIB.code: (
+        "the GPU cannot serve shares, because it is in MIG mode or has no memory of its own"
+    ),
+    reasons.STILL_HELD.code: "an earlier allocation still has the device that a new task was given",
     reasons.XID.code: "the driver reported one of the fatal [Xids](#xids)",
     reasons.MISSED_XID.code: "a fatal Xid came while the plugin was down or released",
     reasons.JOB_XID.code: "Xid 109 came while a job held the GPU, and that job likely caused it",
@@ -55,12 +57,24 @@ _REMEDIES = {
     reasons.DENIED.code: "allow its device node, or put the GPU in ignored_gpu_ids",
     reasons.EXEC_DEVICES_WRONG.code: "run `nomad alloc stop` on that task's allocation",
     reasons.STILL_HELD.code: (
-        "wait for that allocation to stop, or "
-        "[forget it](operating.md#when-the-plugin-cannot-tell-who-holds-a-gpu)"
+        "wait for it to stop. If Nomad no longer has it, "
+        "[end its hold](operating.md#when-the-plugin-cannot-tell-who-holds-a-gpu)"
     ),
     reasons.NVLINKS_DOWN.code: (
         "reset the GPU when it is free. If you removed a bridge, run `nomad-gpu reset-health --all`"
     ),
+}
+# Where the manual can say more than a setting's own description, by a link or by its terms.
+_MEANINGS = {
+    "cuda_visible_devices": (
+        "`true` sets `CUDA_VISIBLE_DEVICES` to each task's UUIDs, and `false` never sets it. "
+        "By default, [only tasks outside containers get it](jobs.md#what-a-task-gets)."
+    ),
+    "replicas": "How many tasks may use one GPU at once, with no memory limit.",
+    "shared_type": (
+        'Device type of replicas. Any but `"gpu"` keeps jobs that ask for `nvidia/gpu` off them.'
+    ),
+    "memory_on_demand": "Whether idle GPUs also [serve shares](scheduling.md#sharing-a-gpu).",
 }
 
 
@@ -93,7 +107,7 @@ def _reasons(effect: Effect) -> str:
 
 def _settings() -> str:
     def row(name: str, declaration: settings.Declaration) -> tuple[str, ...]:
-        meaning = declaration.description
+        meaning = _MEANINGS.get(name, declaration.description)
         others = [f'`"{word}"`' for word in declaration.choices[1:] if f'"{word}"' not in meaning]
         if others:
             meaning += f" Other values: {', '.join(others)}."
@@ -105,28 +119,12 @@ def _settings() -> str:
     return _table(("Setting", "Default", "Meaning"), rows)
 
 
-def _profile_keys() -> str:
-    tables = {
-        "The top level": spec.Spec,
-        "`gpus`, `defaults`": spec.Gpu,
-        "`slices` (MIG devices)": spec.Slice,
-        "`processes`": spec.Process,
-        "`faults`": spec.Fault,
-    }
-    rows = (
-        (name, ", ".join(f"`{key}`" for key in record.__struct_fields__))
-        for name, record in tables.items()
-    )
-    return _table(("Table", "Keys"), rows)
-
-
 PARTS: dict[str, Callable[[], str]] = {
     "fatal-reasons": partial(_reasons, Effect.FATAL),
     "unhealthy-reasons": partial(_reasons, Effect.UNHEALTHY),
     "degraded-reasons": partial(_reasons, Effect.DEGRADED),
     "xids": lambda: ", ".join(map(str, sorted(xids.FATAL))),
     "settings": _settings,
-    "profile-keys": _profile_keys,
 }
 
 

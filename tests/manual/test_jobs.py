@@ -28,6 +28,8 @@ def test_a_script_runs_on_two_gpus_and_a_shell_on_a_share(new_node, steps, clean
     (node.programs / "python").symlink_to(os.path.realpath(sys.executable))
     node.agent.environment["PATH"] = node.terminal.environment["PATH"]
     node.install(ON_DEMAND, agent_config=RAW_EXEC)
+    assert are_a_pair(node, gpus_in(node.terminal.follow(steps, through="nvidia-smi"))[0])
+
     (node.terminal.cwd / "train.py").write_text("import os; print(os.environ['NOMAD_GPU_UUIDS'])")
     output = node.terminal.follow(steps, through="train.py")
     assert are_a_pair(node, re.search(r"(?m)^GPU-\S+", output)[0].split(","))

@@ -24,7 +24,7 @@ def fail_gpu_of(node, allocation):
     return uuid
 
 
-@follows(f"{PAGE}#a-gpu-has-failed")
+@follows(f"{PAGE}#a-gpu-has-failed", f"{PAGE}#keep-a-gpu-out-of-service")
 def test_a_failed_gpu_is_repaired(new_node, steps):
     (node := new_node()).install()
     training, victim = node.start_job("training"), node.start_job("victim", "service")
@@ -35,16 +35,17 @@ def test_a_failed_gpu_is_repaired(new_node, steps):
 
     status = node.terminal.follow(steps, through="status")
     assert re.search(f"{uuid[:12]} .*victim .*{victim['ID'][:8]}.*Xid 48.*reset the GPU", status)
-    node.terminal.follow(steps, through="cordon")
+    node.terminal.follow(steps, through="alloc stop")
     moved = node.replacement(victim)
     assert jobs.output(node.agent, moved) != uuid
     node.drain_beside(training, steps.popleft())
 
-    node.terminal.follow(steps, through="resume")
-    assert "still unhealthy" in node.terminal.run(steps.popleft(), statuses=[1])
-    node.terminal.follow(steps)
+    node.terminal.follow(steps, through="drain -disable")
     node.wait_until_healthy()
     node.replacement(moved)
+
+    assert "is cordoned" in node.terminal.follow(steps, through="cordon")
+    assert f"{uuid} is healthy" in node.terminal.follow(steps)
 
 
 @follows(f"{PAGE}#upgrade-the-driver")
