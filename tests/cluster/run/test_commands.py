@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import termios
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -129,6 +129,29 @@ def test_a_terminal(agent):
         assert client.wait() == 5
         assert termios.tcgetattr(client.slave) == before
         client.wait_until_released()
+
+
+@pytest.mark.parametrize("end", ["exit", pytest.param("kill", marks=extended)])
+def test_no_process_of_a_terminal_outlives_its_job(agent, end):
+    script = "trap '' HUP; setsid sleep 600 & echo $! is behind; read _; exit 5"
+    with Terminal(agent, "--", "sh", "-c", script) as client:
+        client.wait_for("is behind")
+        command_line = Path(f"/proc/{int(client.stdout.split()[0])}/cmdline")
+        if end == "exit":
+            client.send_keys("\r")
+            assert client.wait() == 5
+        else:
+            client.process.kill()
+        client.wait_until_released()
+    with suppress(FileNotFoundError):
+        assert command_line.read_bytes() == b""  # a zombie
+
+
+@extended
+def test_piped_input_reaches_its_end_on_a_terminal(agent):
+    with Client(agent, "--pty", "--", "wc", "-c", stdin=subprocess.PIPE) as client:
+        client.process.communicate(b"no newline", timeout=60)
+        assert (client.wait(), client.stdout) == (0, b"no newline10\r\n")
 
 
 def test_what_can_never_fit_is_not_submitted(agent):

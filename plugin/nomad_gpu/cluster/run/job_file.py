@@ -56,9 +56,19 @@ def probe(
 
 def launcher(request: Request, mode: str) -> list[str]:
     """The command line that runs the request's command on the node. launch.sh has the modes."""
-    lines = files(__package__).joinpath("launch.sh").read_text().splitlines()
+    return _script("launch.sh", mode, request.directory, *request.command)
+
+
+def on_terminal(request: Request) -> list[str]:
+    """The command line that --pty runs inside the sleeping task."""
+    command = launcher(request, "terminal")
+    return command if request.image else _script("terminal.sh", *command)
+
+
+def _script(name: str, *arguments: str) -> list[str]:
+    lines = files(__package__).joinpath(name).read_text().splitlines()
     script = "\n".join(line for line in map(str.strip, lines) if line and line[0] != "#")
-    return ["/bin/sh", "-c", script, "nomad-gpu", mode, request.directory, *request.command]
+    return ["/bin/sh", "-c", script, "nomad-gpu", *arguments]
 
 
 def _job(request: Request, datacenters: Sequence[str], *group: Lines) -> str:
@@ -86,7 +96,8 @@ def _main_task(request: Request, choices: Choices) -> Lines:
     env = {"PYTHONUNBUFFERED": "1"}
     command = launcher(request, "container" if request.image else "bare")
     if request.pty:  # the command comes later, through a terminal
-        command = ["/bin/sh", "-c", f"exec sleep {_FOR_EVER}"]
+        sleep = ["/bin/sh", "-c", f"exec sleep {_FOR_EVER}"]
+        command = sleep if request.image else _script("terminal.sh")
     elif choices.driver == "docker":
         env["TINI_KILL_PROCESS_GROUP"] = "1"
     # Nomad replaces ${NAME} in a variable's value, once, and has no escape for it.

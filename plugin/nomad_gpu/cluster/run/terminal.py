@@ -17,7 +17,7 @@ from nomad_gpu.cluster.run.logs import write_all
 from nomad_gpu.cluster.run.request import MAIN, Request
 
 _STDIN, _STDOUT = 0, 1
-_END_OF_FILE = b"\x04"  # Ctrl-D
+_END_OF_FILE = b"\x04\x04"  # Ctrl-D. After a line with no newline, the first only ends that line
 _KEEP_ALIVE_SECONDS = 10
 
 
@@ -39,7 +39,7 @@ def raw_mode() -> Iterator[None]:
 def attach(nomad: RunClient, request: Request, allocation_id: str) -> int:
     """Runs the request's command, and returns its exit status."""
     has_ended = Event()
-    with nomad.execute(allocation_id, MAIN, job_file.launcher(request, "terminal")) as session:
+    with nomad.execute(allocation_id, MAIN, job_file.on_terminal(request)) as session:
         Thread(target=_send_input, args=(session, has_ended), daemon=True).start()
         try:
             return session.wait(partial(write_all, _STDOUT))
