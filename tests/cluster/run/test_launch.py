@@ -13,8 +13,8 @@ from tests.support.prerequisites import need_command
 
 @pytest.fixture(params=["dash", "bash", "busybox"])
 def launch(request, tmp_path, cleanup):
-    def start(script, **env):
-        asked = Request(job_id="job", command=("sh", "-c", script))
+    def start(script, program="sh", **env):
+        asked = Request(job_id="job", command=(program, "-c", script))
         _, *arguments = job_file.launcher(asked, "bare")
         process = subprocess.Popen(
             ["sh", *arguments],
@@ -45,3 +45,16 @@ def test_a_signal_is_passed_on_and_the_status_is_still_the_commands(launch, name
     assert process.stdout.readline() == "ready\n"
     process.send_signal(signal.Signals[f"SIG{name}"])
     assert process.wait(60) == 3
+
+
+def test_a_script_may_kill_its_own_group(launch):
+    # The pause gives a second SIGTERM, from the launcher, the time to arrive.
+    process = launch("trap 'echo TERM' TERM; kill 0; sleep 0.1; exit 3")
+    assert (process.communicate(timeout=60), process.returncode) == (("TERM\n", ""), 3)
+
+
+def test_a_file_that_is_not_executable_is_not_said_to_be_missing(launch, tmp_path):
+    (file := tmp_path / "train.py").touch()
+    process = launch("", program=str(file))
+    assert "train.py is not executable" in process.communicate(timeout=60)[1]
+    assert process.returncode == 125

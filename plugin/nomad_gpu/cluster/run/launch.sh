@@ -29,7 +29,7 @@ if [ -n "$_directory" ]; then
   cd -- "$_directory" 2>/dev/null || refuse "cannot enter $_directory on the node; give --chdir"
 fi
 case $1 in
-*/*) [ -f "$1" ] && [ -x "$1" ] ;;
+*/*) [ -f "$1" ] && { [ -x "$1" ] || refuse "$1 is not executable; run chmod +x on it"; } ;;
 *) command -v -- "$1" >/dev/null ;;
 esac || refuse "$1: no such command on the node"
 
@@ -44,8 +44,12 @@ elif /usr/bin/env --default-signal=INT /bin/sh -c : 2>/dev/null; then
   # Nomad signals only this process, but a terminal's Ctrl-C reaches the whole group. A shell has
   # its background commands ignore SIGINT, which only `env` can undo, from coreutils 8.31.
   trap '_again=1; trap "" INT; kill -s INT 0' INT
-  for _name in HUP TERM USR1 USR2; do trap "_again=1; kill -s $_name \$!" $_name; done
-  /usr/bin/env --default-signal=INT,QUIT /bin/sh -c 'exec "$@"' "$0" "$@" &
+  for _name in HUP USR1 USR2; do trap "_again=1; kill -s $_name \$! 2>/dev/null" $_name; done
+  # Many scripts end with `kill 0`, which reaches this shell too. If bash traps a signal just as
+  # its child ends, it loses the child's status.
+  trap '' TERM
+  /usr/bin/env --default-signal=INT,QUIT,TERM /bin/sh -c 'exec "$@"' "$0" "$@" &
+  # A trapped signal ends `wait` early, so wait again after each.
   _again=1
   while [ -n "$_again" ]; do
     _again=
