@@ -100,6 +100,16 @@ time.sleep(600)
         assert (client.wait(), client.stdout) == (4, b"ready\nsaving\n")
 
 
+@extended
+def test_a_command_that_dies_of_ctrl_c_takes_the_client_with_it(agent):
+    """Only then does a shell end the loop that it is in."""
+    with Client(agent, "--", "sh", "-c", "echo ready; sleep 600") as client:
+        client.wait_for("ready")
+        client.process.send_signal(signal.SIGINT)
+        assert client.wait() == -signal.SIGINT
+        client.wait_until_released()
+
+
 def test_a_killed_client_leaves_no_gpu_held(agent):
     with Client(agent, "--", "sh", "-c", "echo ready; sleep 600") as client:
         client.wait_for("ready")
@@ -254,7 +264,7 @@ def test_a_second_ctrl_c_leaves_at_once(agent, new_directory):
         client.process.send_signal(signal.SIGINT)
         client.wait_for("Ctrl-C again")
         client.process.send_signal(signal.SIGINT)
-        assert client.wait() == 130
+        assert client.wait() == -signal.SIGINT
         assert client.allocations()[0]["ClientStatus"] == "running"
         go.touch()
         client.wait_until_released()

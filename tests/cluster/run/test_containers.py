@@ -46,7 +46,7 @@ def test_a_container_behaves_like_the_command(agent):
     with Client(agent, *IMAGE, "--", "sh", "-c", "echo ready; sleep 600; echo no") as client:
         client.wait_for("ready")
         client.process.send_signal(signal.SIGINT)
-        assert (client.wait(), client.stdout) == (130, b"ready\n")
+        assert (client.wait(), client.stdout) == (-signal.SIGINT, b"ready\n")
 
     status, _, stderr = run(agent, *IMAGE, "--time", "1s", "sleep", "600")
     assert status == 124, stderr

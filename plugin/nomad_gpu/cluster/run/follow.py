@@ -37,11 +37,12 @@ class Follower:
         self._copiers: list[LogCopier] = []
         self._stopper: Thread | None = None
         self._outcome: Outcome | None = None
-        self._has_started = self._is_interrupted = False
+        self._has_started = False
+        self._last_signal: int | None = None
         self._open_streams = 0
 
     def follow(self) -> int:
-        """The exit status."""
+        """The exit status. If Ctrl-C ended the command, this process dies of SIGINT too."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda got, _: self._post(self._on_signal, got))
         threading.excepthook = lambda crash: self._post(_raise, crash.exc_value)
@@ -54,6 +55,10 @@ class Follower:
         if self._outcome.words:
             self._say(self._outcome.words)
         self._stop_job().join(_STOP_SECONDS)
+        if (self._last_signal, self._outcome.status) == (signal.SIGINT, outcome.INTERRUPTED):
+            # After a mere exit with that status, a shell would go on with its loop or script.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
         return self._outcome.status
 
     def _post(self, handler: Callable[..., None], *arguments: object) -> None:
@@ -82,7 +87,7 @@ class Follower:
         if outcome.must_stop(allocation):
             self._stop_job()
         if end := outcome.of(
-            allocation, self._request, self._ram_mib, interrupted=self._is_interrupted
+            allocation, self._request, self._ram_mib, interrupted=bool(self._last_signal)
         ):
             self._end(end, patience=SILENCE_SECONDS if allocation.task(MAIN).is_dead else 0)
 
@@ -114,12 +119,12 @@ class Follower:
             self._open_streams -= 1
 
     def _on_signal(self, number: int) -> None:
+        is_second, self._last_signal = bool(self._last_signal), number
         if self._outcome:
             self._leave(Outcome(128 + number, "the rest of the output was not read"))
-        elif self._is_interrupted or (self._request.pty and self._has_started):
+        elif is_second or (self._request.pty and self._has_started):
             self._leave(Outcome(128 + number, "left; the job is stopped in the background"))
         else:
-            self._is_interrupted = True
             self._narrator.stop()
             self._stop_job()
             self._say(f"stopping {self._request.job_id}; Ctrl-C again leaves without waiting")

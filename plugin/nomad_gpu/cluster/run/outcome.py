@@ -8,6 +8,7 @@ from nomad_gpu.cluster.run.request import MAIN, TIME_LIMIT, Request
 
 TIMED_OUT = 124
 NOT_RUN = 125  # or lost
+INTERRUPTED = 130  # by SIGINT
 _KILLED = 137  # by SIGKILL
 # The types of events, from nomad/structs/structs.go.
 _STARTED, _TERMINATED, _KILLING = "Started", "Terminated", "Killing"
@@ -56,6 +57,8 @@ def of(
         if not interrupted:
             why = allocation.desired_description or "no reason is given"
             return Outcome(NOT_RUN, f"Nomad stopped the command on {node}: {why}")
+        if not _has_exit_code(end):  # raw_exec may end its executor before that has reported
+            return Outcome(INTERRUPTED, "the command was stopped; Nomad has no exit status for it")
     return _by_exit_code(end, ram_mib, was_killed=_was_killed(main))
 
 
@@ -101,11 +104,19 @@ def _by_time_limit(limit: TaskHistory, request: Request) -> Outcome | None:
     return Outcome(NOT_RUN, words)
 
 
+def _has_exit_code(end: TaskEvent | None) -> bool:
+    """A driver that lost its process reports a negative code, or 0 with an error."""
+    if not end:
+        return False
+    code = int(end.detail("exit_code"))
+    return code > 0 or (code == 0 and not end.detail("exit_message"))
+
+
 def _by_exit_code(end: TaskEvent | None, ram_mib: int, *, was_killed: bool) -> Outcome:
     if not end:
         return Outcome(NOT_RUN, "the command was lost: Nomad has no exit status for it")
     code, error = int(end.detail("exit_code")), end.detail("exit_message")
-    if code < 0 or (code == 0 and error):  # a driver that lost its process has no code to report
+    if not _has_exit_code(end):
         return Outcome(NOT_RUN, f"the command was lost: {error or 'no reason is given'}")
     ram = f"its {ram_mib} MiB of RAM; raise --ram"
     if end.detail("oom_killed") == "true":

@@ -56,6 +56,11 @@ def test_after_ctrl_c_the_status_is_the_commands(code):
     assert outcome.of(state, REQUEST, 64, interrupted=True) == (code, "")
 
 
+def test_ctrl_c_is_no_loss_even_if_the_driver_reports_no_status():
+    state = allocation(task("Started", "Killing", ended(0, exit_message="EOF")), **STOPPED)
+    assert outcome.of(state, REQUEST, 64, interrupted=True).status == 130
+
+
 def test_a_silent_node_is_no_end():
     state = allocation(task("Started", state="running"), client_status="unknown")
     assert outcome.of(state, REQUEST, 64, interrupted=False) is None
