@@ -26,6 +26,7 @@ STREAMS = {"stdout": 1, "stderr": 2}  # with their file descriptors
 _MAX_WAITING_FRAMES = 4096  # of 64 KiB each. They wait for a slow reader, such as a pager
 _FLUSH_SECONDS = 0.25  # Nomad writes a log out every 0.1 s
 _GONE_SECONDS = 5  # a server also answers 404 while it has no connection to the node
+_QUIET_SECONDS = 10  # a log that cannot be read for less than this is not worth a word
 
 
 class LogReader:
@@ -110,6 +111,7 @@ class LogCopier:
         gap = f"some of {name} was lost here: the node deleted it before it was read"
         self._reader = LogReader(frames_from, self._waiting.put, lambda: self._waiting.put(gap))
         self._task_ended, self._patience = Event(), 0.0
+        self._read_at, self._has_complained = time.monotonic(), False
         for work in (self._read, self._write):
             Thread(target=work, daemon=True).start()
 
@@ -122,13 +124,25 @@ class LogCopier:
         pause = 0.0
         while not self._task_ended.wait(pause):
             try:
-                is_busy = self._reader.read()
+                is_busy = self._read_once()
             except Error:
                 is_busy = False
             pause = 0.1 if is_busy else min(pause + 0.1, 1.0)
         if problem := self._read_the_rest():
             self._waiting.put(f"the end of {self._name} may be lost: {problem}")
         self._waiting.put(None)
+
+    def _read_once(self) -> bool:
+        """It reports a failure that lasts, which would look like a command that prints nothing."""
+        try:
+            is_new = self._reader.read()
+        except Error as error:
+            if time.monotonic() - self._read_at >= _QUIET_SECONDS and not self._has_complained:
+                self._waiting.put(f"cannot read {self._name} ({error}); this keeps trying")
+                self._has_complained = True
+            raise
+        self._read_at, self._has_complained = time.monotonic(), False
+        return is_new
 
     def _read_the_rest(self) -> str | None:
         """What kept it from the end of the log, if anything."""
@@ -137,7 +151,7 @@ class LogCopier:
         while True:
             try:
                 # A read that breaks off can look complete, so only an empty one is the last.
-                if not self._reader.read():
+                if not self._read_once():
                     return None
                 failing_since = None
             except Error as error:

@@ -1,11 +1,14 @@
 """Reading a log that Nomad rotates, held against a model of its endpoint."""
 
 import random
+from queue import SimpleQueue
 
 import pytest
 
 from nomad_gpu.api.run_models import LogFrame
-from nomad_gpu.cluster.run.logs import LogReader, MarkFilter
+from nomad_gpu.api.runs import RunClient
+from nomad_gpu.cluster.run import logs
+from nomad_gpu.cluster.run.logs import LogCopier, LogReader, MarkFilter
 from nomad_gpu.errors import Error
 
 FRAME, KEPT_FILES = 8, 3
@@ -96,3 +99,13 @@ def test_the_mark_is_taken_out_wherever_it_is_split_and_nothing_else_is():
     for cut in range(len(stream)):
         marks = MarkFilter("id")
         assert marks.passing(stream[:cut]) + marks.passing(stream[cut:]) + marks.held == output
+
+
+def test_a_log_that_cannot_be_read_is_reported_once_while_the_task_runs(monkeypatch, tmp_path):
+    monkeypatch.setattr(logs, "_QUIET_SECONDS", 0)
+    nomad, said = RunClient({"NOMAD_ADDR": f"unix://{tmp_path}/none"}, "default"), SimpleQueue()
+    copier = LogCopier(nomad, "id", "stdout", said.put, on_end=said.put)
+    assert said.get(timeout=10).startswith("cannot read stdout (")
+    copier.finish(patience=0)
+    assert said.get(timeout=10).startswith("the end of stdout may be lost")
+    assert said.get(timeout=10) is None
