@@ -38,6 +38,7 @@ _PTY_SECONDS = 8 * 3600  # so that a forgotten shell gives its GPU back
 # What finds the caller's programs. The rest may be secret, and others can read a job.
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX", "LANG")
 _SET_BY_THE_PLUGIN = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
+_READ_BY_THE_LAUNCHER = ("NOMAD_ALLOC_DIR", "NOMAD_ALLOC_ID", "NOMAD_TASK_DIR", "NOMAD_TASK_NAME")
 _MIB = {"m": 1, "g": 2**10, "t": 2**20}
 _LEAST_MIB = 16
 _ROOT = ("", "root", "0")  # most images run as root
@@ -83,6 +84,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if not (sys.stdout and sys.stderr):  # a connection to Nomad would take its descriptor
+        raise Error("stdout or stderr is closed", "redirect it to /dev/null instead")
     request = request_of(arguments)
     nomad = RunClient(os.environ, request.namespace)
     if arguments.dry_run:
@@ -113,7 +116,7 @@ def request_of(arguments: argparse.Namespace) -> Request:
     user, directory, env = arguments.user, arguments.chdir, dict[str, str]()
     if not arguments.image:
         user = _own_name() if user is None else user
-        directory = str(Path(directory or "").absolute())
+        directory = _absolute(directory or "")
         env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         with suppress(KeyError):  # Nomad 1.7 leaves these as the agent has them
             env |= {"HOME": pwd.getpwnam(user).pw_dir, "USER": user, "LOGNAME": user}
@@ -175,6 +178,13 @@ def _has_input() -> bool:
         return not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
     except OSError:
         return False
+
+
+def _absolute(directory: str) -> str:
+    try:
+        return str(Path(directory).absolute())
+    except FileNotFoundError:
+        raise Error("the current directory has been deleted", "change to another") from None
 
 
 def _own_name() -> str:
@@ -239,6 +249,8 @@ def _variable(text: str) -> tuple[str, str]:
         raise argparse.ArgumentTypeError(f"{name!r} is no name of a variable")
     if name in _SET_BY_THE_PLUGIN:
         raise argparse.ArgumentTypeError(f"{name} is set on the node, to the command's own GPUs")
+    if name in _READ_BY_THE_LAUNCHER:
+        raise argparse.ArgumentTypeError(f"{name} is set on the node, by Nomad")
     if not has_value and name not in os.environ:
         raise argparse.ArgumentTypeError(f"{name} is not set here; give {name}=VALUE")
     return name, value if has_value else os.environ[name]

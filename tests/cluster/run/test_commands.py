@@ -280,6 +280,7 @@ def test_a_second_ctrl_c_leaves_at_once(agent, new_directory):
         (["--user", "nonesuch", "--", "true"], "the node needs the user nonesuch"),
         (["--model", "h100", "--", "true"], "no node can ever run this"),
         (["--ram", "900TiB", "--", "true"], "the most that a node has for tasks"),
+        (["--gpu-memory", "1GiB", "--", "true"], "memory_on_demand"),
         (["--image", "any", "--", "true"], "has the driver docker or podman"),
         (["--node-pool", "other", "--", "true"], "is in node pool default; give --node-pool"),
         (["--namespace", "other", "--", "true"], "nonexistent namespace"),

@@ -7,6 +7,7 @@ import pytest
 
 from nomad_gpu.cli import run
 from nomad_gpu.cli.main import main
+from nomad_gpu.errors import Error
 
 
 def request(*words):
@@ -32,6 +33,20 @@ def test_a_container_gets_nothing_of_the_callers():
     assert (asked.user, asked.directory, asked.env) == ("", "", {})
 
 
+def test_a_directory_that_has_been_deleted_is_named(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with pytest.raises(Error, match="the current directory has been deleted"):
+        request("true")
+
+
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_a_closed_stream_is_refused_before_anything_runs(monkeypatch, stream):
+    monkeypatch.setattr(f"sys.{stream}", None)  # as Python sets it
+    with pytest.raises(Error, match="is closed"):
+        run.run(argparse.Namespace())
+
+
 def test_a_name_never_replaces_another_job():
     first, second = (request("--name", "train", "true").job_id for _ in range(2))
     assert (first[:6], first != second) == ("train-", True)
@@ -51,6 +66,7 @@ def test_a_name_never_replaces_another_job():
         (["--image", "", "true"], "--image is empty"),
         (["--env", "NONESUCH", "true"], "not set here"),
         (["--env", "CUDA_VISIBLE_DEVICES=0", "true"], "the command's own GPUs"),
+        (["--env", "NOMAD_TASK_DIR=/tmp", "true"], "set on the node, by Nomad"),
         (["echo", "e\u0301"], "Nomad would change"),
         (["echo", "\udcff"], "Nomad would change"),
         (["echo", "x" * 2**19], "over 512 KiB"),
