@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import termios
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -100,6 +100,16 @@ time.sleep(600)
         assert (client.wait(), client.stdout) == (4, b"ready\nsaving\n")
 
 
+@extended
+def test_a_command_that_dies_of_ctrl_c_takes_the_client_with_it(agent):
+    """Only then does a shell end the loop that it is in."""
+    with Client(agent, "--", "sh", "-c", "echo ready; sleep 600") as client:
+        client.wait_for("ready")
+        client.process.send_signal(signal.SIGINT)
+        assert client.wait() == -signal.SIGINT
+        client.wait_until_released()
+
+
 def test_a_killed_client_leaves_no_gpu_held(agent):
     with Client(agent, "--", "sh", "-c", "echo ready; sleep 600") as client:
         client.wait_for("ready")
@@ -129,6 +139,29 @@ def test_a_terminal(agent):
         assert client.wait() == 5
         assert termios.tcgetattr(client.slave) == before
         client.wait_until_released()
+
+
+@pytest.mark.parametrize("end", ["exit", pytest.param("kill", marks=extended)])
+def test_no_process_of_a_terminal_outlives_its_job(agent, end):
+    script = "trap '' HUP; setsid sleep 600 & echo $! is behind; read _; exit 5"
+    with Terminal(agent, "--", "sh", "-c", script) as client:
+        client.wait_for("is behind")
+        command_line = Path(f"/proc/{int(client.stdout.split()[0])}/cmdline")
+        if end == "exit":
+            client.send_keys("\r")
+            assert client.wait() == 5
+        else:
+            client.process.kill()
+        client.wait_until_released()
+    with suppress(FileNotFoundError):
+        assert command_line.read_bytes() == b""  # a zombie
+
+
+@extended
+def test_piped_input_reaches_its_end_on_a_terminal(agent):
+    with Client(agent, "--pty", "--", "wc", "-c", stdin=subprocess.PIPE) as client:
+        client.process.communicate(b"no newline", timeout=60)
+        assert (client.wait(), client.stdout) == (0, b"no newline10\r\n")
 
 
 def test_what_can_never_fit_is_not_submitted(agent):
@@ -231,7 +264,7 @@ def test_a_second_ctrl_c_leaves_at_once(agent, new_directory):
         client.process.send_signal(signal.SIGINT)
         client.wait_for("Ctrl-C again")
         client.process.send_signal(signal.SIGINT)
-        assert client.wait() == 130
+        assert client.wait() == -signal.SIGINT
         assert client.allocations()[0]["ClientStatus"] == "running"
         go.touch()
         client.wait_until_released()
@@ -247,6 +280,7 @@ def test_a_second_ctrl_c_leaves_at_once(agent, new_directory):
         (["--user", "nonesuch", "--", "true"], "the node needs the user nonesuch"),
         (["--model", "h100", "--", "true"], "no node can ever run this"),
         (["--ram", "900TiB", "--", "true"], "the most that a node has for tasks"),
+        (["--gpu-memory", "1GiB", "--", "true"], "memory_on_demand"),
         (["--image", "any", "--", "true"], "has the driver docker or podman"),
         (["--node-pool", "other", "--", "true"], "is in node pool default; give --node-pool"),
         (["--namespace", "other", "--", "true"], "nonexistent namespace"),
