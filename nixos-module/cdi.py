@@ -23,6 +23,7 @@ GENERATOR = "nvidia-container-toolkit-cdi-generator.service"
 _CDI = Path("/run/cdi")
 _RECORD = ".nomad-gpu"  # the engines read only *.json and *.yaml
 _DRIVER = Path("/proc/driver/nvidia")
+_MOST_BYTES = 2**20  # of any file that is read. /proc/sys refuses a read of 4 MiB
 
 
 class Source(NamedTuple):
@@ -31,6 +32,7 @@ class Source(NamedTuple):
     generator: str
     inventory: str  # a digest of the plugin's, which changes with the GPUs and the MIG devices
     driver: list[str]
+    minors: dict[str, str]  # by each GPU's PCI address
 
 
 def prepare(options: argparse.Namespace) -> None:
@@ -42,13 +44,13 @@ def prepare(options: argparse.Namespace) -> None:
     Path(os.environ["RUNTIME_DIRECTORY"], _RECORD).write_text(json.dumps({"source": source}))
 
 
-def publish(_options: argparse.Namespace) -> None:
+def publish(options: argparse.Namespace) -> None:
     """Comes after the generator, if that has succeeded."""
     aside = Path(os.environ["RUNTIME_DIRECTORY"])
     source, _ = _read_record(aside)
     if not (files := sorted(aside.glob("*.json"))):
         sys.exit(f"the generator wrote no CDI file into {aside}")
-    if fault := _fault(files, source, _driver_facts()):
+    if fault := _fault(files, source, _source(options)):
         sys.exit(f"the new CDI file is not used: {fault}")
     record = {"source": source, "files": [file.name for file in files]}
     (aside / _RECORD).write_text(json.dumps(record))
@@ -80,7 +82,7 @@ def keep(options: argparse.Namespace) -> None:
 
 def _withdraw_if_wrong(now: Source) -> None:
     made_from, files = _read_record(_CDI)
-    if made_from and (fault := _fault(files, made_from, now.driver)):
+    if made_from and (fault := _fault(files, made_from, now)):
         _withdraw(fault)
 
 
@@ -98,11 +100,18 @@ def _withdraw(why: str) -> None:
         file.unlink(missing_ok=True)
 
 
-def _fault(files: list[Path], made_from: Source | None, driver: list[str]) -> str | None:
-    """Why containers must not be given these files. A GPU that they lack is no reason."""
+def _fault(files: list[Path], made_from: Source | None, now: Source) -> str | None:
+    """Why containers must not be given these files.
+
+    A GPU that is new or has gone is no reason, since the others' entries are still right.
+    """
     for fact in made_from.driver if made_from else ():
-        if fact not in driver:
+        if fact not in now.driver:
             return f"it was written for {fact}"
+    for address, minor in made_from.minors.items() if made_from else ():
+        either_is_in_use = address in now.minors or minor in now.minors.values()
+        if either_is_in_use and now.minors.get(address) != minor:
+            return f"it was written for {address} as /dev/nvidia{minor}"
     for file in files:
         try:
             missing = [path for path in _host_paths(_json(file)) if not Path(path).exists()]
@@ -121,7 +130,7 @@ def _host_paths(spec: Any) -> list[str]:
 
 def _source(options: argparse.Namespace) -> Source:
     inventory = hashlib.sha256(_read(options.state_dir / "inventory.json").encode())
-    return Source(options.generator, inventory.hexdigest(), _driver_facts())
+    return Source(options.generator, inventory.hexdigest(), _driver_facts(), _minors())
 
 
 def _driver_facts() -> list[str]:
@@ -130,16 +139,18 @@ def _driver_facts() -> list[str]:
     majors = re.findall(
         r"(\d+) (nvidia-uvm|nvidia-caps)$", _read(Path("/proc/devices")), re.MULTILINE
     )
-    minors = (
-        f"{file.parent.name} as /dev/nvidia{minor}"
-        for file in sorted(_DRIVER.glob("gpus/*/information"))
-        for minor in re.findall(r"^Device Minor:\s*(\d+)", _read(file), re.MULTILINE)
-    )
     return [
         *(f"driver {version}" for version in versions[:1]),
         *(f"{name} with major number {major}" for major, name in majors),
-        *minors,
     ]
+
+
+def _minors() -> dict[str, str]:
+    return {
+        file.parent.name: minor
+        for file in _DRIVER.glob("gpus/*/information")
+        for minor in re.findall(r"^Device Minor:\s*(\d+)", _read(file), re.MULTILINE)
+    }
 
 
 def _is_unloaded(options: argparse.Namespace) -> bool:
@@ -151,8 +162,10 @@ def _is_released(state_dir: Path) -> bool:
     stored = _json(state_dir / "release.json")
     if stored.get("boot_id") != _read(Path("/proc/sys/kernel/random/boot_id")).strip():
         return False
-    release = stored["data"]
-    return bool(release["active"] and (release["until"] is None or release["until"] > time.time()))
+    match stored.get("data"):
+        case {"active": True, "until": None | int() | float() as until}:
+            return until is None or until > time.time()
+    return False
 
 
 def _read_record(directory: Path) -> tuple[Source | None, list[Path]]:
@@ -170,14 +183,16 @@ def _json(path: Path) -> dict[str, Any]:
     """The object in a file, or an empty one."""
     try:
         value = json.loads(_read(path))
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
 
 
 def _read(path: Path) -> str:
+    """This runs as root, and the agent's user can put a link or a pipe into state_dir."""
     try:
-        return path.read_text(errors="replace")
+        with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            return (file.read(_MOST_BYTES) or b"").decode(errors="replace")
     except OSError:
         return ""
 

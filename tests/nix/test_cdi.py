@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from nomad_gpu import files
 from tests.nix import project
 
 FILE = Path("/run/cdi/nvidia-container-toolkit.json")
@@ -59,7 +60,9 @@ class Node:
         path = f"{self.directory}:{os.environ['PATH']}"
         environment = {"PATH": path, "RUNTIME_DIRECTORY": "/run/aside"}
         command = ["cdi", "keep"]
-        done = self.sandbox.run(subprocess.run, command, env=environment, stderr=subprocess.PIPE)
+        done = self.sandbox.run(
+            subprocess.run, command, env=environment, stderr=subprocess.PIPE, timeout=30
+        )
         assert b"Traceback" not in done.stderr, done.stderr.decode()
         return not done.returncode, len(runs.read_text())
 
@@ -94,14 +97,27 @@ def swap_minors(node):
         first.minor, second.minor = second.minor, first.minor
 
 
+def remove_last_gpu(node):
+    with node.sandbox.machine.edit() as spec:
+        for gpu in spec.gpus:
+            gpu.nvlinks = ()
+        return spec.gpus.pop()
+
+
+def reuse_a_minor(node):
+    node.sandbox.machine.add(pci_address="0000:7f:00.0", minor=remove_last_gpu(node).minor)
+
+
 HARMLESS = {
     "stop": Node.stop_generator,
     "inventory": Node.change_inventory,
     "new generator": lambda node: node.use_generator("second"),
     "new GPU": lambda node: node.sandbox.machine.add(pci_address="0000:7f:00.0", minor=9),
+    "GPU gone": remove_last_gpu,
 }
 HARMFUL = {
     "minors": swap_minors,
+    "minor reused": reuse_a_minor,
     "driver": lambda node: set_driver(node, "580.95.050"),
     "library": lambda node: node.libcuda.unlink(),
     "hook": lambda node: node.hook.unlink(),
@@ -158,6 +174,21 @@ def test_an_unloaded_module_takes_the_file_and_is_not_loaded_again(node):
     assert (node.keep(), node.device) == ((True, 0), None)
     node.use_generator("wsl", options="")
     assert (node.keep(), node.device) == ((True, 1), "GPU-1")
+
+
+def test_no_file_of_the_agents_user_stops_the_generator(node):
+    boot_id = node.sandbox.run(files.boot_id)
+    release, elsewhere = node.state_dir / "release.json", node.directory / "release.json"
+    os.mkfifo(node.state_dir / "inventory.json")
+    for data in ("{}", "[]", '{"active": true, "until": "soon"}', "[" * 10**5):
+        release.write_text(f'{{"boot_id": "{boot_id}", "data": {data}}}')
+        node.stop_generator()
+        assert node.keep() == (True, 1)
+    elsewhere.write_text(json.dumps({"boot_id": boot_id, "data": {"active": True, "until": None}}))
+    release.unlink()
+    release.symlink_to(elsewhere)
+    node.stop_generator()
+    assert node.keep() == (True, 1)
 
 
 def test_the_generator_waits_while_the_plugin_has_released_the_driver(new_plugin, new_directory):
