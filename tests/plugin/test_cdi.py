@@ -28,7 +28,8 @@ def write_cdi_file(plugin, gpus):
 
 def test_it_is_degraded_until_a_cdi_file_names_it(new_plugin, serve_json):  # noqa: F811
     runtimes = {"nvidia": {"path": "/usr/bin/nvidia-container-runtime"}}
-    docker = serve_json({"/info": {"Runtimes": runtimes, "DefaultRuntime": "runc"}})
+    info = {"Runtimes": runtimes, "DefaultRuntime": "runc"}
+    docker = serve_json(answers := {"/info": info})
     plugin = new_plugin("nvlink-pairs-4", files=True, environment={"DOCKER_HOST": docker})
     plugin.sandbox.hide(TOOLKIT_CONFIG.parent)
     plugin.sandbox.run(TOOLKIT_CONFIG.write_text, '[nvidia-container-runtime]\nmode = "cdi"\n')
@@ -41,6 +42,14 @@ def test_it_is_degraded_until_a_cdi_file_names_it(new_plugin, serve_json):  # no
     assert len(plugin.logged("no CDI file names it", code="cdi-stale", gpu=last.uuid)) == 1
     assert metrics.values(plugin, "degraded_info", code="cdi-stale", uuid=last.uuid) == [1]
     assert len(plugin.healthy) == 4
+
+    # An engine that does not answer has mended nothing.
+    answers["/info"], spent = 500, plugin.process.cpu_times().children_user
+    write_cdi_file(plugin, named)
+    plugin.wait_for(lambda: plugin.process.cpu_times().children_user > spent)
+    plugin.wait_for_polls()
+    assert plugin.degraded == {last.uuid: "cdi-stale"}
+    answers["/info"] = info
 
     plugin.sandbox.run(shutil.rmtree, CDI_FILE.parent)
     plugin.wait_for(lambda: len(plugin.degraded) == 4)

@@ -33,7 +33,7 @@ def report(request: CdiRequest, config: AgentConfig | None) -> CdiReport:
     facts = engines.gather_runtimes(config, None, _ENGINE_SECONDS, os.geteuid())
     complete = not any(engine and engine.error for engine in (facts.docker, facts.podman))
     if not toolkit.needs_cdi_files(facts, request.access):
-        return CdiReport({}, sources, complete)
+        return CdiReport({} if complete else None, sources, complete)
     sources |= facts.toolkit.sources
     # NVIDIA's runtime is root, and reads what is closed to an agent that is not.
     if any(seen and not os.access(path, os.R_OK) for path, seen in facts.toolkit.sources.items()):

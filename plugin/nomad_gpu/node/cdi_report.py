@@ -22,7 +22,9 @@ class CdiRequest(Struct, frozen=True):
 
 
 class CdiReport(Struct, frozen=True):
-    mistakes: dict[str, str] = {}  # by UUID, why containers cannot be given the device
+    # By UUID, why containers cannot be given the device. None if only an engine that did not
+    # answer could say whether the files are used.
+    mistakes: dict[str, str] | None = {}
     sources: dict[str, Stamp] = {}  # the files that this rests on, as they were before being read
     complete: bool = True  # every engine answered
 

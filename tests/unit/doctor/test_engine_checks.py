@@ -418,6 +418,15 @@ def test_the_plugin_is_told_to_watch_a_file_that_a_cdi_file_lacks(machine):
     assert [path for path, seen in sources.items() if stamp(path) != seen] == [str(restored)]
 
 
+def test_the_plugin_is_told_to_watch_libcuda_which_a_new_driver_removes(machine):
+    machine.use("docker", "nvidia")
+    machine.configure_toolkit(CDI_MODE)
+    machine.write_cdi("etc-cdi/nvidia.json")
+    sources = machine.report_to_plugin("auto").sources
+    (removed := machine.root / "libcuda.so.1").unlink()
+    assert [path for path, seen in sources.items() if stamp(path) != seen] == [str(removed)]
+
+
 @pytest.mark.parametrize("access", ["toolkit", "guarded"])
 def test_the_cdi_runtime_needs_each_mig_device_named_in_some_directory(machine, access):
     machine.nvidia = machine.program("nvidia-container-runtime.cdi")
@@ -444,7 +453,7 @@ def test_a_cdi_file_needs_its_hooks_and_the_nodes_that_it_gives_no_numbers_for(m
     nodes = [{"path": "/dev/gone"}, {"path": "/dev/numbered", "type": "c", "major": 195}]
     machine.write_cdi("etc-cdi/a.yaml", hooks=[{"path": "/gone/hook"}], deviceNodes=nodes)
     entry = toolkit.gather().cdi_devices[GPU_A]
-    assert (entry.nodes, entry.has_libcuda) == (("/dev/nvidia0",), True)
+    assert (entry.nodes, bool(entry.libcuda)) == (("/dev/nvidia0",), True)
     assert set(entry.missing_files) == {"/gone/hook", "/dev/gone"}
 
 

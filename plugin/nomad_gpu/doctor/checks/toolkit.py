@@ -109,4 +109,4 @@ def cdi_mistake(toolkit: ToolkitFacts, name: str, minor: int | None) -> str | No
         return f"{entry.file} has the wrong device node for {{}}"
     if entry.missing_files:
         return f"for {{}}, {entry.file} needs {entry.missing_files[0]}, which is gone"
-    return None if entry.has_libcuda else f"{entry.file} has no libcuda for {{}}"
+    return None if entry.libcuda else f"{entry.file} has no libcuda for {{}}"

@@ -85,7 +85,7 @@ class CdiDevice(Struct, frozen=True):
 
     file: str
     nodes: tuple[str, ...]
-    has_libcuda: bool
+    libcuda: str | None  # its path on the host
     missing_files: tuple[str, ...]  # those that it needs, and that do not exist
     duplicate_in: str | None = None  # a file beside it with the same device, which voids both
 
@@ -125,6 +125,8 @@ def gather(config_file: Path = CONFIG) -> ToolkitFacts:
             except _UNUSABLE:
                 unreadable.append(str(file))
         devices |= in_directory
+    # An upgrade of the driver removes all of its libraries, so one stands for the rest.
+    sources |= {each.libcuda: stamp(each.libcuda) for each in devices.values() if each.libcuda}
     sources |= {path: None for device in devices.values() for path in device.missing_files}
     return ToolkitFacts(
         config_problem=None,
@@ -149,7 +151,7 @@ def _read_cdi_file(file: Path, kind: str) -> Iterator[tuple[str, CdiDevice]]:
         cdi_device = CdiDevice(
             file=str(file),
             nodes=tuple(node.path for node in device.container_edits.device_nodes or ()),
-            has_libcuda=any("libcuda" in path for path in mounts),
+            libcuda=next((path for path in mounts if "libcuda" in path), None),
             missing_files=tuple(filter(is_absent, needed)),
         )
         yield str(device.name), cdi_device

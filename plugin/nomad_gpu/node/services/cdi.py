@@ -79,10 +79,12 @@ class CdiWatcher:
         try:
             if request.devices and _may_use_cdi(request.access):
                 report = await _ask_child(request)
-        except (OSError, ValueError) as error:  # the last answer stands
+        except (OSError, ValueError) as error:
             message, cause = "the CDI files cannot be checked", files.explain(error)
             self._once.log(logging.WARNING, message, error=cause or "it takes too long")
-            self._sources = {path: stamp(path) for path in self._sources} | configs
+            report = CdiReport(None)
+        if report.mistakes is None:  # the last answer stands
+            self._sources = {path: stamp(path) for path in self._sources} | report.sources | configs
             return False
         self._sources = report.sources | configs
         before = self._found
