@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from nomad_gpu.nvml.limits import NO_LIMIT
 from nomad_gpu.sim import answers
 from tests.guard import engines
 from tests.guard.host import Host
@@ -19,7 +20,7 @@ from tests.support.prerequisites import need_command
 pytestmark = pytest.mark.timeout(900)  # with the wait for another test's Docker daemon
 
 SET = "nvmlDeviceSetMemoryLimits_v1"
-SCRIPT = ["sh", "-c", "cat /limits/*; echo; cat /proc/self/cgroup"]
+SCRIPT = ["sh", "-c", "for each in /limits/*; do cat $each; echo; done; cat /proc/self/cgroup"]
 TOO_SLOW = "NVML took over 1 s"
 
 
@@ -29,6 +30,8 @@ class ContainerNode:
         self.machine, self.uuids = plugin.machine, plugin.machine.uuids
         self.three_gib = [f"{self.uuids[0]}::{number}" for number in range(3)]
         self.engine = None  # given variables and volumes, it runs SCRIPT and returns the output
+        self.before_start = lambda: None
+        self.cgroup = None  # of the last container
 
     def run(self, *ids):
         """The soft and hard limits that were on the container when its program began."""
@@ -37,14 +40,13 @@ class ContainerNode:
         (directory := self.host.directory / str(uuid.uuid4()) / "alloc").mkdir(parents=True)
         volumes = [f"{directory}:/alloc", f"{self.machine.folder}/limits:/limits"]
         self.machine.drop_limits()
+        self.before_start()
         self.host.syslog.clear()
-        limit, *_, own = self.engine([*map("=".join, variables.items())], volumes).splitlines()
+        lines = self.engine([*map("=".join, variables.items())], volumes).splitlines()
         self.plugin.end(task)
-        if not limit:
-            return None
-        soft, hard, cgroup = limit.split()
-        assert cgroup == own.replace("0::", "/sys/fs/cgroup")
-        return int(soft), int(hard)
+        self.cgroup = Path(lines[-1].replace("0::", "/sys/fs/cgroup"))
+        limits = [line.split()[:2] for line in lines if line.endswith(f" {self.cgroup}")]
+        return tuple(map(int, limits[0])) if limits else None
 
     def run_in_time(self, *ids):
         """On a busy machine, even a sound driver can take over the guard's second."""
@@ -89,6 +91,12 @@ def test_a_container_has_its_limit_before_its_program_begins_or_else_starts_with
     node.machine.heal()
     node.host.configure(nvidia_runtime=None)  # the guard then runs runc itself
     assert node.run_in_time(*three_gib) == (0, 3 * GIB)
+
+    # A whole GPU may have served shares. The driver reports a parent's limit as the container's.
+    node.plugin.restart(memory_on_demand=True)
+    assert (node.run_in_time(node.uuids[2]), node.host.syslog) == (None, [])
+    node.before_start = lambda: driver_limits.leave_behind(node.plugin, 1, node.cgroup.parent, 2)
+    assert node.run_in_time(node.uuids[1]) == (0, NO_LIMIT)
 
 
 def test_under_podman(node):

@@ -123,6 +123,40 @@ def test_under_warn_no_limit_is_set_and_an_earlier_one_is_lifted(new_node):
     assert "warn" in node.plugin.status().driver_limits.problem
 
 
+def test_a_limit_is_lifted_from_a_gpu_that_is_slow_to_be_read(new_node):
+    node = new_node()
+    machine, task = node.plugin.machine, node.start(*node.gib(0, 4))
+    assert node.why_not(task) is None
+    machine.fault("nvmlDeviceGetName", gpu=0, fate="hang")
+    node.plugin.restart(memory_overrun="warn", wait=False)
+    node.plugin.wait_for_polls(gpu=1)
+    machine.heal()
+    node.plugin.wait_for(lambda: machine.limits(0) == {str(node.cgroup(task)): (0, NO_LIMIT)})
+
+
+def test_no_task_keeps_a_limit_that_an_ended_task_left_behind(new_node):
+    node = new_node(memory_on_demand=True)
+    plugin = node.plugin
+    whole, by_exec = plugin.place(node.uuids[1]), plugin.place(*node.gib(0, 4), driver="exec")
+    driver_limits.leave_behind(plugin, 1, node.cgroup(whole), 2)
+    driver_limits.leave_behind(plugin, 0, node.cgroup(by_exec), 2)
+    began = time.monotonic()
+    plugin.start_task(whole)
+    lifted = {str(node.cgroup(whole)): (0, NO_LIMIT)}
+    assert plugin.machine.limits(1) == lifted or time.monotonic() - began > 1
+    plugin.wait_for(lambda: node.allocates(whole, 40, gpu=1) == [str(WHOLE_GPU), "ok"])
+    plugin.start_task(by_exec)
+    plugin.wait_for(lambda: plugin.machine.limits(0) == {str(node.cgroup(by_exec)): (0, NO_LIMIT)})
+
+
+def test_release_waits_for_a_call_that_sets_a_limit(new_node):
+    node = new_node()
+    node.plugin.machine.fault(SET, stall=4)
+    node.start(*node.gib(0, 4))
+    assert node.plugin.cli("release").returncode == 0
+    assert not node.plugin.machine.holders()
+
+
 def test_an_older_driver_is_not_asked(new_node):
     node = new_node(new_driver=False)
     loads = node.plugin.machine.loads()

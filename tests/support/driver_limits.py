@@ -2,6 +2,8 @@
 
 import sys
 
+from nomad_gpu.sim import answers
+
 GIB = 2**30
 VERSION = "615.71.09"
 
@@ -27,3 +29,12 @@ def allocate(machine, gpu, *gib):
     variables = machine.environment() | {"CUDA_VISIBLE_DEVICES": machine.uuids[gpu]}
     program = [sys.executable, "-IS", "-c", PROGRAM, *map(str, gib)]
     return ["env", *map("=".join, variables.items()), *program]
+
+
+def leave_behind(plugin, gpu, cgroup, gib):
+    """Makes a cgroup that has an ended task's limit, as one at that task's address would."""
+    plugin.sandbox.run(cgroup.mkdir, parents=True, exist_ok=True)
+    name = (
+        f"{answers.handle(plugin.machine.spec.gpus[gpu])}-{plugin.sandbox.run(cgroup.stat).st_ino}"
+    )
+    (plugin.machine.folder / "limits" / name).write_text(f"0 {gib * GIB} {cgroup}")

@@ -5,6 +5,7 @@ depends on it: the plugin measures each task and kills an overrun, with or witho
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from nomad_gpu import files
@@ -46,6 +47,32 @@ def lift(earlier: Sequence[LimitRequest], library: str | None, seconds: float) -
     failures = zip(earlier, check(earlier, library, seconds), strict=True)
     if ours := [each._replace(hard_bytes=NO_LIMIT) for each, failure in failures if not failure]:
         limits.exchange(ours, library, seconds)
+
+
+def clear(
+    unlimited: Sequence[LimitRequest], library: str | None, seconds: float
+) -> list[LimitRequest]:
+    """Takes away any limit that these cgroups have inherited. Gives those worth another try.
+
+    Under `misc`, the driver files a limit under its cgroup's address in the kernel, and keeps it
+    when the cgroup is removed (memacctSetLimits, in its open kernel module). So a later cgroup that
+    gets the same address has the limit of a task that has ended.
+    """
+    if not unlimited or _driver_uses_dmem():
+        return []
+    answers = dict(zip(unlimited, limits.exchange(unlimited, library, seconds), strict=True))
+    if limited := [
+        each for each, got in answers.items() if isinstance(got, int) and got < NO_LIMIT
+    ]:
+        lifts = [each._replace(hard_bytes=NO_LIMIT) for each in limited]
+        answers |= zip(limited, limits.exchange(lifts, library, seconds), strict=True)
+    return [each for each, got in answers.items() if isinstance(got, LimitFailure) and got.may_pass]
+
+
+def _driver_uses_dmem() -> bool:
+    with suppress(OSError):
+        return "nvidia/" in (_ROOT / "dmem.capacity").read_text()
+    return False
 
 
 def _failure(request: LimitRequest, answer: int | LimitFailure) -> LimitFailure | None:

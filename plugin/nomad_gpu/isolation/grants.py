@@ -31,7 +31,9 @@ class Grants(NamedTuple):
     numbers: dict[str, DeviceNumbers]  # by stable ID
     identities: Mapping[str, GpuIdentity] = {}  # by the device's UUID. 0.1.0 wrote none
     tasks: Mapping[str, list[str]] = {}  # device IDs, by `task_key`. 0.2.0 wrote none
-    sizes: Mapping[str, int] = {}  # in bytes, of the IDs whose memory the driver is to limit
+    # In bytes, of the IDs whose memory the driver is to limit. None is for a whole GPU that serves
+    # shares at other times, where a task must be rid of any limit that those have left behind.
+    sizes: Mapping[str, int | None] = {}
 
 
 def new_token() -> str:
@@ -83,14 +85,17 @@ def task_key(allocation_id: str, task: str) -> str:
     return f"{allocation_id}/{task}"
 
 
-def memory_limits(grants: Grants, device_ids: Collection[str]) -> dict[str, int]:
-    """By UUID, the bytes that these IDs add up to, on each GPU where all of them have a size."""
-    limits: dict[str, int] = {}
+def memory_limits(grants: Grants, device_ids: Collection[str]) -> dict[str, int | None]:
+    """By UUID, the bytes that these IDs add up to, on each GPU where all of them are in `sizes`."""
+    by_gpu: dict[str, list[str]] = {}
     for device_id in device_ids:
-        uuid = grants.numbers[device_id].uuid
-        limits[uuid] = limits.get(uuid, 0) + grants.sizes.get(device_id, 0)
-    unlimited = {grants.numbers[key].uuid for key in device_ids if key not in grants.sizes}
-    return {uuid: size for uuid, size in limits.items() if uuid not in unlimited}
+        by_gpu.setdefault(grants.numbers[device_id].uuid, []).append(device_id)
+    limits: dict[str, int | None] = {}
+    for uuid, ids in by_gpu.items():
+        if grants.sizes.keys() >= set(ids):
+            sizes = [grants.sizes[key] for key in ids]
+            limits[uuid] = None if None in sizes else sum(filter(None, sizes))
+    return limits
 
 
 def only_held(device_ids: dict[str, list[str]], held: set[str] | None) -> dict[str, list[str]]:
@@ -148,7 +153,7 @@ def _are_numbers(value: object) -> bool:
 
 
 def _is_size(value: object) -> bool:
-    return type(value) is int and 0 < value < 2**40
+    return value is None or (type(value) is int and 0 < value < 2**40)
 
 
 def _is_identity(value: object) -> bool:

@@ -16,6 +16,7 @@ from nomad_gpu.node import client, events
 from nomad_gpu.node.client import Reply, Request
 from nomad_gpu.node.feed import Feed
 from nomad_gpu.node.services.driver import DriverService
+from nomad_gpu.node.services.driver_limits import DriverLimiter
 from nomad_gpu.node.services.holders import HolderService
 from nomad_gpu.node.snapshot import Snapshot
 from nomad_gpu.node.status import Status, status_of
@@ -32,9 +33,15 @@ log = logging.getLogger(__name__)
 
 class Commands:
     def __init__(
-        self, feed: Feed, holders: HolderService, driver: DriverService, store: Store
+        self,
+        feed: Feed,
+        holders: HolderService,
+        driver: DriverService,
+        limiter: DriverLimiter,
+        store: Store,
     ) -> None:
         self._feed, self._holders, self._driver, self._store = feed, holders, driver, store
+        self._limiter = limiter
 
     async def carry_out(self, request: Request) -> Reply:
         """Raises Error for a request that cannot be carried out."""
@@ -92,6 +99,7 @@ class Commands:
         while stuck := await self._driver.wait_for_workers(0.1):
             if feed.now() >= deadline or not feed.snapshot.release.active:
                 break
+        limits_done = await self._limiter.catch_up(max(deadline - feed.now(), 1.0))
         if not feed.snapshot.release.active:
             raise Error(
                 "the release has ended already, by its time or by `nomad-gpu resume`, so the "
@@ -102,6 +110,11 @@ class Commands:
             raise Error(
                 f"the GPUs take no tasks, but the driver is still open: process {stuck[0]} is "
                 "stuck in the kernel. Try again, or reboot"
+            )
+        if not limits_done:
+            raise Error(
+                "the GPUs take no tasks, but the driver is still open: a call about a task's "
+                "memory limit has not returned. Try again"
             )
 
 

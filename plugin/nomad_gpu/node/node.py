@@ -123,7 +123,7 @@ class ServingNode:
         feed, settings = self.feed, self.feed.snapshot.settings
         loop = asyncio.get_running_loop()
         loop.call_later(FIRST_MESSAGE_SECONDS, feed.send, events.DiscoveryTimedOut())
-        commands = Commands(feed, self._holders, self._driver, self._store)
+        commands = Commands(feed, self._holders, self._driver, self._limiter, self._store)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._store.run(lambda: feed.is_idle))
             tasks.create_task(control.serve(commands, self._store.directory))

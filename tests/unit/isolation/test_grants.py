@@ -152,6 +152,8 @@ def test_a_task_is_limited_only_on_a_gpu_that_it_has_by_size_alone():
     numbers = {key: DeviceNumbers(key[:5], 0) for key in ids}
     current = Grants({}, numbers, sizes={"GPU-a::0": 3, "GPU-a::1": 4, "GPU-c::0": 1})
     assert grants.memory_limits(current, ids) == {"GPU-a": 7}
+    current = current._replace(sizes={"GPU-b": None, "GPU-c::0": 1, "GPU-c::slot": None})
+    assert grants.memory_limits(current, ids) == {"GPU-b": None, "GPU-c": None}
 
 
 @pytest.mark.parametrize("sizes", [[], {"id": 0}, {"id": True}, {"id": "1"}, {"id": 2**64}])

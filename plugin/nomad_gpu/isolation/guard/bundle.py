@@ -60,7 +60,7 @@ def prepare(args: RuncArgs, settings: GuardConfig) -> Handover:
             problem = memory.limit(args, limits)
         except Exception as error:  # noqa: BLE001
             problem = repr(error)
-        if problem:
+        if problem and any(limits.values()):
             message = f"the driver does not limit the task's GPU memory ({problem})"
             policy.write_warning(args, allocations, f"{message}, so only the plugin does")
 

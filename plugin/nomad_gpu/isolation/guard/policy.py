@@ -23,7 +23,7 @@ Granted = dict[DeviceNumbers, GpuIdentity | None]  # each device, with the GPU t
 
 class Allowance(NamedTuple):
     devices: Granted
-    memory_limits: dict[str, int]  # in bytes, by UUID, for the driver to hold the task to
+    memory_limits: dict[str, int | None]  # see `grants.memory_limits`
 
 
 _NOTHING = Allowance({}, {})

@@ -27,7 +27,7 @@ class ResolvedTokens(NamedTuple):
     devices: dict[DeviceNumbers, GpuIdentity | None]  # each with the GPU that it is on
     rejections: list[str]  # for each variable that grants nothing, the reason
     has_unknown_token: bool  # some token has no grant at all, and no grant by name stands in
-    memory_limits: dict[str, int]  # in bytes, by UUID
+    memory_limits: dict[str, int | None]  # see `grants.memory_limits`
 
 
 def is_granted_by_name(task: str, settings: config.GuardConfig) -> bool:

@@ -1,10 +1,12 @@
 """Sets the driver's memory limit on raw_exec tasks, and finds out which tasks have one.
 
 The guard sets it on containers. `memory_limits.py` watches every task, whether it has one or not.
+A task that is to have none may have inherited one, which `driver_limits.clear` explains.
 """
 
 import asyncio
 import logging
+import os
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -19,6 +21,8 @@ from nomad_gpu.node.snapshot import DriverLimits, Snapshot
 from nomad_gpu.nvml.protocol import LimitRequest
 from nomad_gpu.pool import memory
 from nomad_gpu.pool.holds import Task
+from nomad_gpu.pool.ids import is_mig_device, uuid_of
+from nomad_gpu.pool.listings import Kind
 
 _FIRST_BRANCH = 615
 _CALL_SECONDS = 10.0  # a task waits for less, and may then get its limit just after its start
@@ -33,14 +37,18 @@ def why_none(snapshot: Snapshot) -> str | None:
     return _WARN if snapshot.settings.memory_overrun == "warn" else _unsupported(snapshot)
 
 
-def sizes(snapshot: Snapshot, grants: Grants) -> dict[str, int]:
-    """For the guard: the bytes that each granted ID stands for, if the driver is to hold them."""
+def sizes(snapshot: Snapshot, grants: Grants) -> dict[str, int | None]:
+    """What `Grants.sizes` is to be, for the guard."""
     if why_none(snapshot):
         return {}
     listings = (*(each.listing for each in snapshot.pool.listed), *snapshot.pool.ledger.reserved)
-    by_the_gib = (key for listing in listings if listing.kind.is_gib for key in listing.ids)
     granted = {*chain(*grants.device_ids.values(), *grants.tasks.values())}
-    return dict.fromkeys(sorted(granted.intersection(by_the_gib)), GIB)
+    return {
+        key: GIB if listing.kind.is_gib else None
+        for listing in listings
+        if listing.kind.is_gib or _may_have_served_shares(snapshot, listing.kind, listing.uuid)
+        for key in sorted(granted.intersection(listing.ids))
+    }
 
 
 class _Limit(NamedTuple):
@@ -48,7 +56,7 @@ class _Limit(NamedTuple):
 
     cgroup: str
     uuid: str
-    hard_bytes: int
+    hard_bytes: int | None  # None if it is to have no limit
     inode: int  # a cgroup that is made again has lost its limit
     ours_to_set: bool
 
@@ -60,6 +68,7 @@ class DriverLimiter:
         self._failures: dict[_Limit, str | None] = {}  # of each that was tried; None if it holds
         self._try_again: set[_Limit] = set()
         self._opening: object = None  # of the driver, in which those were tried
+        self._cleared: set[_Limit] = set()
         self._lifted = False
 
     async def run(self) -> None:
@@ -76,12 +85,18 @@ class DriverLimiter:
         """Waits a moment at most for the limits of these tasks, whose cgroups have been made."""
         snapshot = self._feed.snapshot
         names = {(task.alloc_id, task.name) for task in filter(nomad_cgroups.can_confine, tasks)}
-        waiting = ((task.alloc_id, task.name) in names for task, _, _ in _reserved(snapshot))
-        if why_none(snapshot) or not any(waiting):
-            return
+        concerned = [task for task, _, _ in _reserved(snapshot)]
+        concerned += (task for task, _ in _whole(snapshot))
+        waiting = ((task.alloc_id, task.name) in names for task in concerned)
+        if not why_none(snapshot) and any(waiting):
+            await self.catch_up(LIMIT_SECONDS)
+
+    async def catch_up(self, seconds: float) -> bool:
+        """Whether, within this time, the latest snapshot has been acted on and no call is left."""
         self._asked.set()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._next_pass.wait(), LIMIT_SECONDS)
+            return await asyncio.wait_for(self._next_pass.wait(), seconds)
+        return False
 
     async def _make_passes(self) -> None:
         """One at a time, so that a burst of tasks shares a child process."""
@@ -96,12 +111,13 @@ class DriverLimiter:
     async def _update(self, snapshot: Snapshot) -> DriverLimits:
         if _unsupported(snapshot):
             return DriverLimits(why_none(snapshot))
-        places = [(each[0], _limit_for(snapshot, *each)) for each in _reserved(snapshot)]
-        wanted = [limit for _, limit in places if isinstance(limit, _Limit)]
+        places = {each[:2]: _limit_for(snapshot, *each) for each in _reserved(snapshot)}
+        wanted = [limit for limit in places.values() if isinstance(limit, _Limit)]
         library = str(path) if (path := snapshot.settings.nvml_library) else None
         if why_none(snapshot):
             if not self._lifted and snapshot.mode == "serving" and not snapshot.holders_unknown:
-                self._lifted = True  # the tasks from before the setting changed
+                # The tasks from before the setting changed. Some GPUs may have yet to be read.
+                self._lifted = not snapshot.driver.pending
                 await asyncio.to_thread(_lift, wanted, library)
             return DriverLimits(_WARN)
         # The driver drops a GPU's limits when nobody has it open (memacctRemoveGpu).
@@ -114,11 +130,22 @@ class DriverLimiter:
             failures |= found
         self._failures, self._opening = failures, opening
         outcomes: dict[str, str | None] = {}
-        for task, limit in places:
+        unlimited = [*_whole(snapshot)]
+        for (task, uuid), limit in places.items():
+            why = failures[limit] if isinstance(limit, _Limit) else limit
             if task.alloc_dir:  # it has started
-                why = failures[limit] if isinstance(limit, _Limit) else limit
                 outcomes[str(task)] = outcomes.get(str(task)) or why
+            if why and limit not in self._try_again:
+                unlimited.append((task, uuid))
+        if not os.geteuid():
+            await self._clear([_find(snapshot, *each, None) for each in unlimited], library)
         return DriverLimits(None, outcomes)
+
+    async def _clear(self, found: Iterable[_Limit | str], library: str | None) -> None:
+        wanted = {each for each in found if isinstance(each, _Limit)}
+        if new := [*wanted - self._cleared]:
+            wanted -= await asyncio.to_thread(_clear, new, library)
+        self._cleared = wanted
 
     def _report(self, state: DriverLimits) -> None:
         before = self._feed.snapshot.driver_limits
@@ -150,8 +177,29 @@ def _reserved(snapshot: Snapshot) -> Iterator[tuple[Task, str, int]]:
                 yield task, uuid, size
 
 
+def _whole(snapshot: Snapshot) -> Iterator[tuple[Task, str]]:
+    """Each task that has all of a GPU which may have served shares, with the GPU's UUID."""
+    tasks = {(task.alloc_id, task.name): task for task in snapshot.tasks}
+    for hold in snapshot.pool.holds or ():
+        task, uuid = tasks.get((hold.holder.alloc_id, hold.task)), uuid_of(hold.id)
+        if task and _may_have_served_shares(snapshot, hold.kind, uuid):
+            yield task, uuid
+
+
+def _may_have_served_shares(snapshot: Snapshot, kind: Kind, uuid: str) -> bool:
+    is_whole_gpu = kind in (Kind.WHOLE, Kind.SLOT) and not is_mig_device(uuid)
+    return is_whole_gpu and snapshot.settings.memory_on_demand
+
+
 def _limit_for(snapshot: Snapshot, task: Task, uuid: str, size: int) -> _Limit | str:
     """The limit to set or to look for, or else why there is none."""
+    if task.container_id or (_confines(snapshot) and nomad_cgroups.can_confine(task)):
+        return _find(snapshot, task, uuid, size)
+    return "it is neither a container nor a confined raw_exec task"
+
+
+def _find(snapshot: Snapshot, task: Task, uuid: str, size: int | None) -> _Limit | str:
+    """This size on the task's cgroup, or else why the driver cannot be asked about that now."""
     history = snapshot.stored.faults.get(uuid)
     is_read = snapshot.mode == "serving" and uuid in snapshot.driver.live
     if not is_read or (history and history.quarantined):
@@ -160,10 +208,8 @@ def _limit_for(snapshot: Snapshot, task: Task, uuid: str, size: int) -> _Limit |
         paths = (path for path, owner in snapshot.cgroups.tasks.items() if owner == task)
         # Under systemd, crun puts the container's processes one level down.
         cgroups = [nomad_cgroups.ROOT / f"{p[1:]}{n}" for p in paths for n in ("/container", "")]
-    elif _confines(snapshot) and nomad_cgroups.can_confine(task):
-        cgroups = [nomad_cgroups.of_task(task)]
     else:
-        return "it is neither a container nor a confined raw_exec task"
+        cgroups = [nomad_cgroups.of_task(task)]
     for cgroup in cgroups:
         with suppress(OSError):
             return _Limit(str(cgroup), uuid, size, cgroup.stat().st_ino, not task.container_id)
@@ -191,6 +237,15 @@ def _apply(
     return failures, try_again
 
 
+def _clear(limits: list[_Limit], library: str | None) -> set[_Limit]:
+    """Gives those that are worth another try."""
+    from nomad_gpu.isolation import driver_limits
+
+    requests = _requests(limits)
+    again = driver_limits.clear(requests, library, _CALL_SECONDS)
+    return {limit for limit, request in zip(limits, requests, strict=True) if request in again}
+
+
 def _lift(limits: list[_Limit], library: str | None) -> None:
     if limits:
         from nomad_gpu.isolation import driver_limits
@@ -209,4 +264,4 @@ def _opening(snapshot: Snapshot) -> object:
 
 def _inputs(snapshot: Snapshot) -> object:
     tasks = snapshot.pool.holds, snapshot.tasks
-    return _opening(snapshot), [*snapshot.driver.live], tasks
+    return _opening(snapshot), [*snapshot.driver.live], snapshot.driver.pending, tasks
