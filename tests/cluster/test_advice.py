@@ -13,6 +13,7 @@ from nomad_gpu.cluster import reports
 from nomad_gpu.cluster.why import steps
 from tests.cluster.advice import follow, generate
 from tests.cluster.advice.statements import Statements
+from tests.support.marks import extended
 
 MAX_ROUNDS = 60  # where the scheduler has a choice, each allocation can be a toss of a coin
 
@@ -105,7 +106,8 @@ def try_seed(server, seed, seen, *, has_pools):
 
 @pytest.mark.timeout(0 if "ADVICE_SEEDS" in os.environ else 300)
 @pytest.mark.parametrize(
-    ("version", "seeds"), [("1.4.9", "100:115"), ("1.7.7", "200:215"), ("1.11.3", "50")]
+    ("version", "seeds"),
+    [extended("1.4.9", "100:115"), extended("1.7.7", "200:215"), ("1.11.3", "50")],
 )
 def test_each_statement_is_true_and_the_advice_gets_the_job_placed(new_server, version, seeds):
     server, seen = new_server(version), Counter()

@@ -12,11 +12,10 @@ from tests.support import made_up_nodes as made
 from tests.support.gpu_tasks import gpu_memory
 from tests.support.made_up_nodes import block, constraint, group, task
 from tests.support.made_up_pool import GIB, MODEL, PoolNode, without_pool
+from tests.support.marks import extended
 from tests.support.processes import cli
 
-WITH_AND_WITHOUT_SLOTS = pytest.mark.parametrize(
-    "slots", [False, pytest.param(True, marks=pytest.mark.extended)]
-)
+WITH_AND_WITHOUT_SLOTS = pytest.mark.parametrize("slots", [False, extended(True)])
 
 
 def share(gib, *constraints):

@@ -19,6 +19,7 @@ from nomad_gpu.sim.spec import Slice
 from tests.support import jobs
 from tests.support import made_up_nodes as made
 from tests.support.gpu_tasks import gpu_memory
+from tests.support.marks import extended
 from tests.support.prerequisites import obtain
 from tests.support.processes import cli
 
@@ -135,6 +136,7 @@ def random_constraint(rng, uuids):
     }
 
 
+@pytest.mark.extended
 def test_random_device_blocks_fit_exactly_when_the_scheduler_can_place_them(agent):
     rng, nomad, causes = random.Random(1), api.NomadClient({"NOMAD_ADDR": agent.address}), Counter()
     (node,) = agent.sandbox.run(lambda: list(nomad.nodes()))
@@ -247,7 +249,7 @@ def test_each_cause_is_told_apart_and_says_what_to_change(agent):
     assert why("train").returncode == 1
 
 
-@pytest.mark.parametrize("version", ["1.4.9", "1.11.3"])
+@pytest.mark.parametrize("version", [extended("1.4.9"), "1.11.3"])
 def test_lists_are_read_whole_a_page_at_a_time(gpu_agent, monkeypatch, version):
     agent = gpu_agent(
         "rtx2080", {"replicas": 7}, binary=obtain(lambda: nomad_binary.obtain(version))

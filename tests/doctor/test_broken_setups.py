@@ -13,6 +13,7 @@ import pytest
 from nomad_gpu.agent import config_files
 from nomad_gpu.errors import Error
 from nomad_gpu.executables import PLUGIN
+from tests.support.marks import extended
 
 # A plugin whose version outranks ours, as HashiCorp's 1.x does.
 HIGHER_VERSION = f"""#!{sys.executable}
@@ -48,7 +49,8 @@ def two_plugins(rig):
 
 
 @pytest.mark.parametrize(
-    "break_it", [source_checkout, dangling_link, label_mismatch, bad_setting, two_plugins]
+    "break_it",
+    [two_plugins, bad_setting, *map(extended, [source_checkout, dangling_link, label_mismatch])],
 )
 def test_the_printed_fix_gives_nomad_a_gpu(rig, break_it):
     break_it(rig)

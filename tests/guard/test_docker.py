@@ -217,6 +217,7 @@ def test_a_task_that_restarts_has_its_own_gpu_or_is_refused(new_cluster):
     assert cluster.report(forgotten).opens == cluster.host.nodes_for(*cluster.reserved(forgotten))
 
 
+@pytest.mark.extended
 def test_twenty_tasks_starting_at_once_each_get_their_own(new_cluster, simulate):
     machine = simulate("rtx2080")
     with machine.edit() as spec:

@@ -14,6 +14,7 @@ import pytest
 
 from nomad_gpu.sim.sandbox import Sandbox
 from tests.nix import project, tools
+from tests.support.marks import extended
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -42,7 +43,8 @@ def test_flag_off_removes_every_driver_path():
     assert naming == patched
 
 
-def test_tests_pass_with_the_packages_sources_and_nixpkgs_versions(new_directory):
+@pytest.mark.parametrize("unit_tests", [["tests/unit/test_settings.py"], extended(_UNIT_TESTS)])
+def test_tests_pass_with_the_packages_sources_and_nixpkgs_versions(new_directory, unit_tests):
     source, venv, home = new_directory(), new_directory(), new_directory()
     for path in map(
         Path, tools.evaluate("with import ./nix/sources.nix; map toString (product ++ tests)")
@@ -61,7 +63,7 @@ def test_tests_pass_with_the_packages_sources_and_nixpkgs_versions(new_directory
 
     environment = {"PATH": f"{venv}/bin:{os.defpath}", "HOME": str(home), "CI": "true"}
     with Sandbox(network=True) as offline:
-        offline.run(tools.run, python, "-m", "pytest", *_UNIT_TESTS, cwd=source, env=environment)
+        offline.run(tools.run, python, "-m", "pytest", *unit_tests, cwd=source, env=environment)
     _copy(project.ROOT / "tests/plugin", source)
     tools.run(python, "-m", "pytest", *_PLUGIN_TESTS, cwd=source, env=environment)
 

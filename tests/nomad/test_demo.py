@@ -32,6 +32,7 @@ def check_demo(result):
     assert "\n  held by default/hello-gpu, allocation " in result.stdout
 
 
+@pytest.mark.extended
 def test_installed_from_git_and_upgraded_as_documented(repository, new_directory, nomad):
     """A later commit may have the same version number, which pip takes for no change."""
     need((repository / ".git").exists(), "a git checkout")

@@ -8,6 +8,7 @@ import pytest
 from nomad_gpu.sim import nomad_binary
 from tests.support import jobs
 from tests.support.gpu_tasks import GpuTasks, gpu_memory
+from tests.support.marks import extended
 from tests.support.prerequisites import obtain
 from tests.support.processes import alive, cli
 
@@ -33,14 +34,16 @@ def stderr(agent, allocation):
 
 
 def doctors_codes(agent):
-    """Those of its findings about GPU memory."""
+    """Those of its warnings and failures about GPU memory."""
     arguments = "doctor", "--json", "--config", agent.config_dir
     report = json.loads(cli(*arguments, sandbox=agent.sandbox, env=agent.environment).stdout)
-    return {finding["code"] for finding in report["findings"] if finding["link"] == "memory"}
+    codes = {finding["code"] for finding in report["findings"] if finding["link"] == "memory"}
+    assert codes
+    return codes - {"ok"}
 
 
 @pytest.mark.parametrize(
-    ("version", "drivers"), [("1.11.3", ["raw_exec", "exec"]), ("1.7.7", ["raw_exec"])]
+    ("version", "drivers"), [("1.11.3", ["raw_exec", "exec"]), extended("1.7.7", ["raw_exec"])]
 )
 def test_a_task_that_overruns_is_killed_and_its_neighbour_is_not(new_node, version, drivers):
     node = new_node(version)
@@ -54,7 +57,7 @@ def test_a_task_that_overruns_is_killed_and_its_neighbour_is_not(new_node, versi
         node.use(process, 10240)
     waiting = agent.submit(jobs.shell_job(echo, gpu_memory(27)))
     jobs.wait_until_blocked(agent, waiting)
-    assert doctors_codes(agent) == {"ok"}
+    assert not doctors_codes(agent)
 
     for _, process in tasks:
         node.use(process, 10241)

@@ -9,6 +9,7 @@ from nomad_gpu.sim import nomad_binary
 from nomad_gpu.sim.spec import Slice
 from tests.support import jobs, nvlink_topology
 from tests.support.churn import Churn
+from tests.support.marks import extended
 from tests.support.prerequisites import obtain
 from tests.support.processes import cli
 
@@ -26,7 +27,7 @@ def test_jobs_of_every_size_get_the_best_that_is_free(new_agent):
     assert (churn.clashes, churn.never_ran, churn.worse_than_was_free) == ([], set(), [])
 
 
-@pytest.mark.parametrize("version", ["1.4.9", "1.11.3"])
+@pytest.mark.parametrize("version", [extended("1.4.9"), "1.11.3"])
 def test_a_holder_keeps_its_gpus_when_the_map_is_lost(new_agent, version):
     agent = new_agent("nvlink-pairs-4", dev=False, binary=obtain(nomad_binary.obtain, version))
     agent.add_plugin()

@@ -8,6 +8,7 @@ import pytest
 from nomad_gpu.sim import nomad_binary
 from tests.support import jobs
 from tests.support.gpu_tasks import GpuTasks, gpu_memory
+from tests.support.marks import extended
 from tests.support.prerequisites import obtain
 from tests.support.processes import alive, cli
 
@@ -24,7 +25,7 @@ def events_of(allocation):
     return json.dumps(allocation["TaskStates"]["main"]["Events"])
 
 
-@pytest.mark.parametrize("version", ["1.11.3", pytest.param("1.7.7", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("version", ["1.11.3", extended("1.7.7")])
 def test_one_gpu_serves_shares_and_then_a_whole_job(gpu_agent, version):
     binary = obtain(nomad_binary.obtain, version)
     settings = {"memory_on_demand": True}

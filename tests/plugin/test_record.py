@@ -6,6 +6,7 @@ import pytest
 from google.protobuf.text_format import MessageToString
 
 from nomad_gpu.sim import answers, profile
+from tests.support.marks import extended
 from tests.support.processes import cli
 
 SHARDS = 4
@@ -33,7 +34,7 @@ def replay(new_plugin, tmp_path):
     return start
 
 
-@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("shard", [0, *map(extended, range(1, SHARDS))])
 def test_each_built_in_machine_stays_healthy_and_replays_the_same(new_plugin, replay, shard):
     plugins = [new_plugin(name).start(interval=1) for name in profile.names()[shard::SHARDS]]
     ever_unhealthy = [plugin.ever_unhealthy() for plugin in plugins]

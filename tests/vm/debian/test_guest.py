@@ -23,7 +23,7 @@ from tests.support.prerequisites import need, need_command, need_root, obtain
 from tests.vm.debian import guest as qemu
 from tests.vm.debian import install
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = [pytest.mark.extended, pytest.mark.timeout(1800)]
 
 STATE_DIR = "/var/lib/nomad-gpu"
 TWO_GPUS = """
@@ -173,7 +173,6 @@ def test_a_root_agent_on_cgroup_v2_confines_tasks_and_kills_those_over_their_mem
     node.until(lambda: not sleeping_tasks(guest), "the last task to end")
 
 
-@pytest.mark.extended
 def test_confinement_holds_through_restarts_in_a_sandbox_with_cgroups_of_its_own(guest):
     install.stop_nomad(guest)
     guest.run("echo +cpuset +cpu +io +memory +pids >/sys/fs/cgroup/cgroup.subtree_control")
@@ -183,13 +182,11 @@ def test_confinement_holds_through_restarts_in_a_sandbox_with_cgroups_of_its_own
     assert guest.run(tree) == before
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("name", ["toolkit", "unprivileged", "root", "flag-off", "disabled"])
 def test_the_steps_of_a_nixos_test(guest, name):
     run_host_suite(guest, *switch_to(guest, name))
 
 
-@pytest.mark.extended
 def test_the_cdi_file_follows_a_renumbering_that_a_dynamic_users_plugin_sees(guest):
     """systemd makes that user's state_dir a link, and only after the watch on it has begun."""
     switch_to(guest, "toolkit", dropPrivileges=True, profile="rtx2080")
@@ -209,7 +206,6 @@ def test_the_cdi_file_follows_a_renumbering_that_a_dynamic_users_plugin_sees(gue
     assert node.unit("InvocationID", install.GENERATOR) == run
 
 
-@pytest.mark.extended
 def test_install_reloads_a_docker_that_systemd_runs(guest):
     """With socket activation, the process that listens is systemd and not Docker."""
     switch_to(guest, "root", docker=True)
