@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Many tests only wait, so more of them run at once than there are cores.
-JOBS ?= 8
+JOBS ?= 10
 # tests/support/ordering.py puts the longest first, and keeps the guest's on one worker.
 PYTEST := $(BIN)/pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder --durations=30
 

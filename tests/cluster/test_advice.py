@@ -107,7 +107,12 @@ def try_seed(server, seed, seen, *, has_pools):
 @pytest.mark.timeout(0 if "ADVICE_SEEDS" in os.environ else 300)
 @pytest.mark.parametrize(
     ("version", "seeds"),
-    [extended("1.4.9", "100:115"), extended("1.7.7", "200:215"), ("1.11.3", "50")],
+    [
+        extended("1.4.9", "100:115"),
+        extended("1.7.7", "200:215"),
+        ("1.11.3", "25"),
+        extended("1.11.3", "25:50"),
+    ],
 )
 def test_each_statement_is_true_and_the_advice_gets_the_job_placed(new_server, version, seeds):
     server, seen = new_server(version), Counter()

@@ -223,6 +223,7 @@ def test_a_service_leaves_its_failed_gpu_and_nothing_else_moves(
     assert len(containing("its job opts out")) == 2
 
 
+@pytest.mark.extended
 def test_a_dry_run_moves_nothing_and_once_moves_a_batch_job(gpu_agent):
     agent = gpu_agent("dual-socket-8", dev=False)
     hcl = jobs.shell_job(SHOW_GPU_AND_STAY)

@@ -238,6 +238,7 @@ def test_rescue_leaves_a_waiting_task_that_keeps_coming_back(server, monkeypatch
     assert rescue_once(server)[2] == [("left", "late")] + [("moved", "late")] * 3
 
 
+@pytest.mark.extended
 def test_under_a_real_agent(new_cluster, repository):
     """Two GPUs: one gets two shares, and the other a whole job that a third share waits for."""
     two_gpus = {"ignored_gpu_ids": ["0000:41:00.0", "0000:61:00.0"]}

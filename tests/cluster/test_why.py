@@ -266,6 +266,7 @@ def test_lists_are_read_whole_a_page_at_a_time(gpu_agent, monkeypatch, version):
     assert (result.stderr, "held 7/7" in result.stdout) == ("", True)
 
 
+@pytest.mark.extended
 def test_only_allocations_that_still_wait_are_reported(new_cluster):
     cluster = new_cluster({}, {})
     server, node_name = cluster.server, cluster.clients[0].name

@@ -81,6 +81,7 @@ def test_a_running_agent_in_dev_mode(rig):
     assert agent.node()["SchedulingEligibility"] == "eligible"
 
 
+@pytest.mark.extended
 def test_a_held_gpu_under_an_agent_that_keeps_state(new_rig):
     rig = new_rig("nvlink-pairs-4", dev=False)
     agent = rig.agent
@@ -168,6 +169,7 @@ def test_an_agent_as_nixos_lays_it_out_is_only_told_of_the_guard(bare):
     assert f"services.nomad.nvidia.enable = true and {option}" in refused.stderr
 
 
+@pytest.mark.extended
 def test_tls_acls_and_an_address_template(rig):
     agent, directory = rig.agent, rig.directory
     for kind in (["ca", "create"], ["cert", "create", "-server"], ["cert", "create", "-cli"]):

@@ -62,6 +62,7 @@ def env(variables):
     return "env {\n" + "".join(f'{name} = "{value}"\n' for name, value in variables.items()) + "}"
 
 
+@pytest.mark.extended
 def test_without_the_guard_any_job_takes_any_gpu(new_cluster):
     cluster = new_cluster("nvlink-pairs-4", guarded=False)
     by_image = cluster.submit(image=CUDA_IMAGE, config='runtime = "nvidia"')

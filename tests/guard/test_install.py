@@ -265,6 +265,7 @@ def test_a_flag_of_the_running_docker_is_refused(new_host):
     assert f"(process {docker.process.pid}) has the flag --default-runtime" in refused.stderr
 
 
+@pytest.mark.extended
 def test_podman_and_its_containers_outlive_whatever_happens_to_the_guard(new_host):
     live = new_host()
     rig = live.rig

@@ -81,6 +81,7 @@ def test_a_wheel_run_by_a_user_who_is_not_root(installed, new_directory, sandbox
 
 
 @pytest.mark.parametrize("driver", ["580.178.04", None])
+@pytest.mark.extended
 def test_it_uses_the_machines_own_gpus_if_it_has_any(simulate, sandbox_for, nomad, driver):
     machine = simulate("h200")
     with machine.edit() as spec:
@@ -107,6 +108,7 @@ def test_without_nvidia_support_it_stops_before_starting_anything():
     assert (done.returncode, done.stdout, "nvidiaGpuSupport" in done.stderr) == (1, "", True)
 
 
+@pytest.mark.extended
 def test_keep_runs_until_interrupted_and_then_cleans_up(new_directory, nomad):
     directory = new_directory()
     command = [executables.find("nomad-gpu"), "demo", "--profile", "a100-mig", "--keep"]

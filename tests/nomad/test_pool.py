@@ -86,6 +86,7 @@ def test_shares_that_lose_the_only_gpu_wait_for_it_through_kills(gpu_agent):
     assert (ended["ID"], jobs.output(agent, ended)) == (retry, f"{uuid} {10 * 1024}")
 
 
+@pytest.mark.extended
 def test_the_example_packs_a_burst_and_leaves_pairs_whole(gpu_agent, repository):
     agent = gpu_agent("nvlink-pairs-4", {"memory_on_demand": True}, dev=False)
     text = (repository / "examples/jobs/on-demand.nomad.hcl").read_text()

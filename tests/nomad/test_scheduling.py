@@ -72,6 +72,7 @@ def test_a_missing_driver_holds_up_no_agent_and_a_late_one_needs_no_restart(new_
 
 
 @pytest.mark.parametrize(("group_by", "name"), [("island", "two-gpus"), ("model", "one-island")])
+@pytest.mark.extended
 def test_no_job_spans_islands(gpu_agent, example, group_by, name):
     agent = gpu_agent("dual-socket-8", {"group_by": group_by})
     machine = agent.sandbox.machine

@@ -26,6 +26,7 @@ def random_fault(rng, call):
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.extended
 def test_faults_of_one_gpu(new_plugin, shard):
     rng = random.Random(f"{SEED} {shard}")
     calls = list(GPU_CALLS)

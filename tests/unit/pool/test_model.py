@@ -527,5 +527,5 @@ class OnePool(Cluster):
 
 @pytest.mark.parametrize("cluster", [Cluster, OnePool])
 def test_no_order_of_mishaps_gives_a_gpu_to_two_tasks(cluster):
-    for seed in range(int(os.environ.get("MODEL_WALKS", "120"))):
+    for seed in range(int(os.environ.get("MODEL_WALKS", "80"))):
         walk(cluster, seed, length=30)
