@@ -97,7 +97,9 @@ time.sleep(600)
     with Client(agent, "--", *shell) as client:
         client.wait_for("ready")
         os.killpg(client.process.pid, signal.SIGINT)
-        assert (client.wait(), client.stdout) == (4, b"ready\nsaving\n")
+        # Nomad sometimes reports no status after Ctrl-C, and `run` then dies of SIGINT.
+        assert client.wait() in (4, -signal.SIGINT)
+        assert client.stdout == b"ready\nsaving\n"
 
 
 @extended
