@@ -97,9 +97,11 @@ time.sleep(600)
     with Client(agent, "--", *shell) as client:
         client.wait_for("ready")
         os.killpg(client.process.pid, signal.SIGINT)
-        # Nomad sometimes reports no status after Ctrl-C, and `run` then dies of SIGINT.
-        assert client.wait() in (4, -signal.SIGINT)
+        status = client.wait()
         assert client.stdout == b"ready\nsaving\n"
+        if status == -signal.SIGINT and "Nomad has no exit status" in str(client.stderr):
+            pytest.xfail("raw_exec ended its executor before that had reported the status")
+        assert status == 4
 
 
 @extended
